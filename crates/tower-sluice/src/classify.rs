@@ -1,0 +1,119 @@
+//! Turning a result into a verdict on the backend.
+
+use std::{
+    any::type_name,
+    sync::atomic::{AtomicBool, Ordering},
+    time::Duration,
+};
+
+use crate::error::{Rejected, as_error};
+
+/// What a result says about the backend.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Outcome {
+    /// The backend did the work, and the round-trip time is a fair sample.
+    Success,
+    /// The backend is overloaded.
+    Overload {
+        /// How long the backend asked to be left alone.
+        retry_after: Option<Duration>,
+    },
+    /// The result says nothing about load, like a 404.
+    Ignore,
+}
+
+impl Outcome {
+    /// Overload with no retry delay.
+    pub const OVERLOAD: Self = Self::Overload { retry_after: None };
+}
+
+/// Judges the results of a service. Closures implement it.
+///
+/// A [`Rejected`] error from an inner layer is always [`Outcome::Ignore`], and the classifier is
+/// not asked. A classifier is cloned for each request, so keep it cheap.
+///
+/// ```
+/// use tower_sluice::{AdaptiveConcurrencyLimitLayer, Outcome};
+///
+/// let layer = AdaptiveConcurrencyLimitLayer::builder()
+///     .classifier(|result: &Result<String, std::io::Error>| match result {
+///         Ok(reply) if reply == "BUSY" => Outcome::OVERLOAD,
+///         Ok(_) => Outcome::Success,
+///         Err(_) => Outcome::Ignore,
+///     })
+///     .build()?;
+/// # Ok::<(), tower_sluice::InvalidSetting>(())
+/// ```
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` can't classify a `Result<{T}, {E}>`",
+    note = "a closure must take `&Result<{T}, {E}>` and return an `Outcome`"
+)]
+pub trait Classify<T, E>: Clone {
+    /// Gives the verdict on one result.
+    fn classify(&self, result: &Result<T, E>) -> Outcome;
+}
+
+impl<T, E, F> Classify<T, E> for F
+where
+    F: Fn(&Result<T, E>) -> Outcome + Clone,
+{
+    fn classify(&self, result: &Result<T, E>) -> Outcome {
+        self(result)
+    }
+}
+
+/// `Ok` is success and `Err` is overload.
+///
+/// That is wrong for HTTP and gRPC, where a refusal is an `Ok` response: use the builder's
+/// `.http()` or `.grpc()`. A layer warns once if it sees this classifier being fed HTTP.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct DefaultClassifier;
+
+impl<T, E> Classify<T, E> for DefaultClassifier {
+    fn classify(&self, result: &Result<T, E>) -> Outcome {
+        if result.is_ok() { Outcome::Success } else { Outcome::OVERLOAD }
+    }
+}
+
+/// Applies `classifier`, except to our own refusals.
+#[inline]
+pub(crate) fn judge<C: Classify<T, E>, T, E: 'static>(
+    classifier: &C,
+    result: &Result<T, E>,
+) -> Outcome {
+    match result {
+        Err(error) if as_error(error).and_then(Rejected::find).is_some() => Outcome::Ignore,
+        _ => classifier.classify(result),
+    }
+}
+
+/// Warns, once per layer, that the default classifier is judging HTTP responses.
+#[derive(Debug, Default)]
+pub(crate) struct MisuseWarning {
+    checked: AtomicBool,
+}
+
+impl MisuseWarning {
+    #[inline]
+    pub(crate) fn check<C, T>(&self, layer: &str) {
+        if !self.checked.load(Ordering::Relaxed) {
+            self.check_names(layer, type_name::<C>(), type_name::<T>());
+        }
+    }
+
+    // Names are all there is to go by: the `http` crate may not be among our dependencies.
+    #[cold]
+    fn check_names(&self, layer: &str, classifier: &str, response: &str) {
+        let is_http = response.starts_with("http::") || response.starts_with("reqwest::");
+        let is_default = classifier == type_name::<DefaultClassifier>();
+        if !self.checked.swap(true, Ordering::Relaxed) && is_http && is_default {
+            tracing::warn!(
+                name = layer,
+                "the default classifier counts a 429 or 503 as a success; \
+                 add `.http()` or `.grpc()` to the builder"
+            );
+        }
+    }
+}

@@ -1,0 +1,144 @@
+//! The trait for limit algorithms, and the values that pass through it.
+
+use std::{fmt, time::Duration};
+
+use super::Control;
+use crate::{InvalidSetting, Outcome};
+
+/// Decides the concurrency limit.
+///
+/// An algorithm is a plain state machine. It is told when requests start and finish, and acts
+/// through the [`Control`], which also has the time. Its methods run under the limiter's lock:
+/// keep them short, and don't use the layer or its handle from them.
+///
+/// ```
+/// use tower_sluice::concurrency::{Algorithm, Control, Reason, Sample};
+/// use tower_sluice::{AdaptiveConcurrencyLimitLayer, Outcome};
+///
+/// #[derive(Clone)]
+/// struct HalveOnOverload;
+///
+/// impl Algorithm for HalveOnOverload {
+///     fn on_finish(&mut self, sample: &Sample, control: &mut Control) {
+///         match sample.outcome {
+///             Some(Outcome::Success) => control.set_limit(control.limit() + 1, Reason::Growth),
+///             Some(Outcome::Overload { .. }) => control.set_limit(control.limit() / 2, Reason::Overload),
+///             _ => {}
+///         }
+///     }
+/// }
+///
+/// let layer = AdaptiveConcurrencyLimitLayer::builder().algorithm(HalveOnOverload).build()?;
+/// # Ok::<(), tower_sluice::InvalidSetting>(())
+/// ```
+pub trait Algorithm: Send + 'static {
+    /// A timed request has finished, or was cancelled. It still counts as in flight.
+    fn on_finish(&mut self, sample: &Sample, control: &mut Control);
+
+    /// A timed request is starting. It counts as in flight already.
+    fn on_start(&mut self, _control: &mut Control) {}
+
+    /// A request that [was not timed](Control::skip) ended in overload.
+    fn on_untimed_overload(&mut self, _retry_after: Option<Duration>, _control: &mut Control) {}
+
+    /// Checks the algorithm's settings, for `build()`.
+    fn validate(&self) -> Result<(), InvalidSetting> {
+        Ok(())
+    }
+
+    /// The limit to start at, unless the builder sets `initial_concurrency`.
+    fn initial_limit(&self) -> usize {
+        1
+    }
+
+    /// The highest limit, unless the builder sets `max_concurrency_limit`.
+    fn max_limit(&self) -> usize {
+        1_000
+    }
+}
+
+/// One timed request, when it ends.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Sample {
+    /// How many timed requests started before this one. See [`Control::started`].
+    pub sequence: u64,
+    /// When it started, on the clock of [`Control::now`].
+    pub started_at: Duration,
+    /// The time to its response, or to its cancellation.
+    pub rtt: Duration,
+    /// The classifier's verdict, or `None` if the request was dropped before it had a response.
+    pub outcome: Option<Outcome>,
+}
+
+/// What an algorithm saw in one round of measurement. It goes to the layer's histograms.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Round {
+    /// The mean RTT of the round's successes, if it had any.
+    pub mean_rtt: Option<Duration>,
+    /// The RTT that the algorithm compared that with.
+    pub baseline_rtt: Option<Duration>,
+    /// Whether the requests in flight reached the limit.
+    pub reached_limit: bool,
+    /// Whether any request ended in overload.
+    pub overloaded: bool,
+}
+
+/// Why the limit is what it is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Reason {
+    /// It has not changed yet.
+    Initial,
+    /// The limit was in use and the backend kept up, so it rose.
+    Growth,
+    /// Round trips got slower.
+    Latency,
+    /// The backend refused or failed requests.
+    Overload,
+    /// Callers gave up on requests that were in flight, as an outer timeout does.
+    Cancellations,
+    /// A short dip to measure the unloaded backend, or the return from one.
+    Probe,
+    /// The backend asked for a pause.
+    RetryAfter,
+    /// The bounds were changed through the handle.
+    Bounds,
+    /// A reason of your own algorithm, as it should appear in the metric's label.
+    Other(&'static str),
+}
+
+impl Reason {
+    pub(super) const BUILT_IN: [Self; 8] = [
+        Self::Initial,
+        Self::Growth,
+        Self::Latency,
+        Self::Overload,
+        Self::Cancellations,
+        Self::Probe,
+        Self::RetryAfter,
+        Self::Bounds,
+    ];
+
+    /// The value of the `reason` label in metrics.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Initial => "initial",
+            Self::Growth => "growth",
+            Self::Latency => "latency",
+            Self::Overload => "overload",
+            Self::Cancellations => "cancellations",
+            Self::Probe => "probe",
+            Self::RetryAfter => "retry_after",
+            Self::Bounds => "bounds",
+            Self::Other(reason) => reason,
+        }
+    }
+}
+
+impl fmt::Display for Reason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}

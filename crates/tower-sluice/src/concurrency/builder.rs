@@ -1,0 +1,197 @@
+//! The builder.
+
+use std::{fmt::Display, sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use super::{
+    AdaptiveConcurrencyLimitLayer, Aimd, Algorithm, Handle, UntilResponse,
+    control::Bounds,
+    gate::{Blueprint, MakeAlgorithm},
+    telemetry::Telemetry,
+};
+use crate::{
+    Backpressure, DefaultClassifier, Inspect, InvalidSetting, Queue,
+    clock::Clock,
+    error::require,
+    keyed::{KeySettings, key_methods},
+    macros::debug_fields,
+    request::Inspector,
+    sync::Mutex,
+    telemetry::{Identity, identity_methods},
+    wait::{DEFAULT_GRACE, Limiters, Mode, QueueLimits, validate_grace},
+};
+
+/// Builds an [`AdaptiveConcurrencyLimitLayer`].
+#[derive(Clone)]
+#[must_use]
+pub struct Builder<M = Backpressure, C = DefaultClassifier, H = UntilResponse> {
+    settings: Settings,
+    mode: M,
+    classifier: C,
+    hold: H,
+}
+
+debug_fields!(Builder < M, C, H > {});
+
+#[derive(Clone)]
+struct Settings {
+    identity: Identity,
+    keys: KeySettings,
+    algorithm: MakeAlgorithm,
+    initial: Option<usize>,
+    min: usize,
+    max: Option<usize>,
+    queue: Option<QueueLimits>,
+    grace: Duration,
+}
+
+fn copies_of(algorithm: impl Algorithm + Clone) -> MakeAlgorithm {
+    let prototype = Mutex::new(algorithm);
+    Arc::new(move || Box::new(prototype.lock().clone()))
+}
+
+impl Builder {
+    pub(super) fn new() -> Self {
+        let settings = Settings {
+            identity: Identity::default(),
+            keys: KeySettings::default(),
+            algorithm: copies_of(Aimd::default()),
+            initial: None,
+            min: 1,
+            max: None,
+            queue: None,
+            grace: DEFAULT_GRACE,
+        };
+        Self { settings, mode: Backpressure, classifier: DefaultClassifier, hold: UntilResponse }
+    }
+}
+
+impl<M, C, H> Builder<M, C, H> {
+    identity_methods!();
+
+    /// What decides the limit. Each key gets a clone. Default: [`Aimd`].
+    pub fn algorithm(mut self, algorithm: impl Algorithm + Clone) -> Self {
+        self.settings.algorithm = copies_of(algorithm);
+        self
+    }
+
+    /// The limit to start at, from the minimum to the maximum. Default: the minimum.
+    pub fn initial_concurrency(mut self, initial: usize) -> Self {
+        self.settings.initial = Some(initial);
+        self
+    }
+
+    /// The lowest limit. Default: 1.
+    pub fn min_concurrency(mut self, min: usize) -> Self {
+        self.settings.min = min;
+        self
+    }
+
+    /// The highest limit, up to 1,000,000. Default: 1,000, or 200 for [`Aimd`].
+    pub fn max_concurrency_limit(mut self, max: usize) -> Self {
+        self.settings.max = Some(max);
+        self
+    }
+
+    /// How long a slot that is offered and not used may keep others waiting. Default: 50 ms.
+    ///
+    /// Its holder is sure of at least half of that.
+    pub fn grace(mut self, grace: Duration) -> Self {
+        self.settings.grace = grace;
+        self
+    }
+
+    /// What tells success from overload: see [`Classify`](crate::Classify).
+    pub fn classifier<C2>(self, classifier: C2) -> Builder<M, C2, H> {
+        Builder { settings: self.settings, mode: self.mode, classifier, hold: self.hold }
+    }
+
+    /// Classifies HTTP responses and errors, with an [`HttpClassifier`](crate::http::HttpClassifier).
+    #[cfg(feature = "http")]
+    pub fn http(self) -> Builder<M, crate::http::HttpClassifier, H> {
+        self.classifier(crate::http::HttpClassifier)
+    }
+
+    /// How long a request keeps its slot: see [`Hold`](super::Hold). Default: [`UntilResponse`].
+    pub fn hold<H2>(self, hold: H2) -> Builder<M, C, H2> {
+        Builder { settings: self.settings, mode: self.mode, classifier: self.classifier, hold }
+    }
+
+    /// Switches to [queue mode](Queue): up to `capacity` requests wait, each for up to `max_wait`,
+    /// and others are refused. A pipeline that must lose nothing should keep back-pressure.
+    pub fn queue(
+        mut self,
+        capacity: usize,
+        max_wait: Duration,
+    ) -> Builder<Queue<M::Inspector>, C, H>
+    where
+        M: Mode,
+    {
+        self.settings.queue = Some(QueueLimits { capacity, max_wait });
+        self.map_mode(Mode::into_queue)
+    }
+
+    fn map_mode<M2>(self, map: impl FnOnce(M) -> M2) -> Builder<M2, C, H> {
+        let Self { settings, mode, classifier, hold } = self;
+        Builder { settings, mode: map(mode), classifier, hold }
+    }
+
+    /// Checks the settings and makes the layer's state.
+    pub fn build(self) -> Result<AdaptiveConcurrencyLimitLayer<M, C, H>, InvalidSetting> {
+        let Self { settings, mode, classifier, hold } = self;
+        let Settings { identity, keys, algorithm, initial, min, max, queue, grace } = settings;
+        identity.validate()?;
+        keys.validate()?;
+        validate_grace(grace)?;
+        let prototype = algorithm();
+        prototype.validate()?;
+        let bounds = Bounds::new(min, max.unwrap_or_else(|| prototype.max_limit()))?;
+        if let Some(initial) = initial {
+            let range = format_args!("from the minimum, {min}, to the maximum, {}", bounds.max);
+            require((min..=bounds.max).contains(&initial), "initial_concurrency", initial, range)?;
+        }
+        let blueprint = Blueprint {
+            clock: Clock::start(),
+            initial: initial.unwrap_or_else(|| prototype.initial_limit()),
+            algorithm,
+            bounds,
+            queue,
+            grace,
+            telemetry: Arc::new(Telemetry::new(identity)),
+            label_keys: keys.label,
+        };
+        let handle = Handle { limiters: Limiters::new(blueprint, keys) };
+        Ok(AdaptiveConcurrencyLimitLayer { handle, mode, classifier, hold })
+    }
+}
+
+/// Only queue mode sees a request before it waits, so call [`queue`](Self::queue) first.
+impl<I, C, H> Builder<Queue<I>, C, H> {
+    /// Gives each key, such as a host or a tenant, its own limit and queue.
+    ///
+    /// Keys are compared by the first 256 bytes of their text. Past [`max_keys`](Self::max_keys),
+    /// keys with nothing in flight are evicted, and if there are none, new keys share 16 limits.
+    pub fn key<Req, K: Display>(
+        self,
+        key: impl Fn(&Req) -> K + Send + Sync + 'static,
+    ) -> Builder<Queue<Inspect<Req>>, C, H>
+    where
+        I: Inspector<Req>,
+    {
+        self.map_mode(|mode| Queue(mode.0.to_inspect().and_key(key)))
+    }
+
+    /// Reads a deadline from each request, after which it is refused and never sent.
+    pub fn deadline<Req>(
+        self,
+        deadline: impl Fn(&Req) -> Option<Instant> + Send + Sync + 'static,
+    ) -> Builder<Queue<Inspect<Req>>, C, H>
+    where
+        I: Inspector<Req>,
+    {
+        self.map_mode(|mode| Queue(mode.0.to_inspect().and_deadline(deadline)))
+    }
+
+    key_methods!();
+}

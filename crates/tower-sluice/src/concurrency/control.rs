@@ -1,0 +1,125 @@
+//! What an algorithm can see and set.
+
+use std::time::Duration;
+
+use super::{Reason, Round};
+use crate::clock::LONGEST_SPAN;
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Bounds {
+    pub(super) min: usize,
+    pub(super) max: usize,
+}
+
+/// An [`Algorithm`](super::Algorithm)'s view of its limiter, and its levers.
+#[derive(Debug)]
+pub struct Control {
+    pub(super) now: Duration,
+    pub(super) in_flight: usize,
+    pub(super) waiting: usize,
+    pub(super) started: u64,
+    pub(super) bounds: Bounds,
+    pub(super) reason: Reason,
+    pub(super) paused_until: Duration,
+    pub(super) skip: Option<usize>,
+    pub(super) round: Option<Round>,
+    limit: usize,
+    spacing: Duration,
+}
+
+impl Control {
+    pub(super) fn new(limit: usize, bounds: Bounds) -> Self {
+        Self {
+            now: Duration::ZERO,
+            in_flight: 0,
+            waiting: 0,
+            started: 0,
+            bounds,
+            reason: Reason::Initial,
+            paused_until: Duration::ZERO,
+            skip: None,
+            round: None,
+            limit: limit.clamp(bounds.min, bounds.max),
+            spacing: Duration::ZERO,
+        }
+    }
+
+    /// The time since the layer was built. It never goes back.
+    pub fn now(&self) -> Duration {
+        self.now
+    }
+
+    /// The number of requests in flight.
+    pub fn in_flight(&self) -> usize {
+        self.in_flight
+    }
+
+    /// The number of requests waiting for a slot.
+    pub fn waiting(&self) -> usize {
+        self.waiting
+    }
+
+    /// How many timed requests have started before now.
+    ///
+    /// Note this when you change the limit: a [`Sample`](super::Sample) with at least this
+    /// `sequence` was started under the new one.
+    pub fn started(&self) -> u64 {
+        self.started
+    }
+
+    /// The current limit. It can change between calls, when the user changes the bounds.
+    pub fn limit(&self) -> usize {
+        self.limit
+    }
+
+    /// The lowest limit that may be set.
+    pub fn min_limit(&self) -> usize {
+        self.bounds.min
+    }
+
+    /// The highest limit that may be set.
+    pub fn max_limit(&self) -> usize {
+        self.bounds.max
+    }
+
+    /// Sets the limit, clamped to the bounds. Requests that are in flight above it go on.
+    pub fn set_limit(&mut self, limit: usize, reason: Reason) {
+        let limit = limit.clamp(self.bounds.min, self.bounds.max);
+        if limit != self.limit {
+            (self.limit, self.reason) = (limit, reason);
+        }
+    }
+
+    /// The least time from one start to the next.
+    pub fn spacing(&self) -> Duration {
+        self.spacing
+    }
+
+    /// Spaces the starts of requests, for a backend that even the lowest limit overloads.
+    /// Zero, the initial value, turns that off.
+    pub fn set_spacing(&mut self, spacing: Duration, reason: Reason) {
+        let spacing = spacing.min(LONGEST_SPAN);
+        if spacing != self.spacing {
+            (self.spacing, self.reason) = (spacing, reason);
+        }
+    }
+
+    /// Starts no request for `delay` from now. It never shortens a pause.
+    pub fn pause(&mut self, delay: Duration, reason: Reason) {
+        let until = self.now + delay.min(LONGEST_SPAN);
+        if until > self.paused_until.max(self.now) {
+            (self.paused_until, self.reason) = (until, reason);
+        }
+    }
+
+    /// Leaves about the next `requests` requests untimed: they read no clock, take no lock, and
+    /// give no sample. For very high rates, where a few samples say as much as all.
+    pub fn skip(&mut self, requests: usize) {
+        self.skip = Some(requests);
+    }
+
+    /// Reports a round of measurement to the layer's histograms, with the limit that it led to.
+    pub fn end_round(&mut self, round: Round) {
+        self.round = Some(round);
+    }
+}

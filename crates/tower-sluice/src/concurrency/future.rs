@@ -1,0 +1,98 @@
+//! The response futures, which report each request's outcome.
+
+use std::{
+    future::Future,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use pin_project_lite::pin_project;
+use tower_service::Service;
+
+use super::{Hold, Slot, UntilResponse, gate::ConcurrencyGate};
+use crate::{
+    BoxError, Classify, DefaultClassifier,
+    classify::judge,
+    macros::debug_fields,
+    wait::{Dispatch, poll_holding},
+};
+
+pin_project! {
+    /// The future of an [`AdaptiveConcurrencyLimit`](super::AdaptiveConcurrencyLimit) in
+    /// back-pressure mode. Dropping it frees the request's slot.
+    pub struct ResponseFuture<F, C = DefaultClassifier, H = UntilResponse> {
+        #[pin]
+        pub(super) future: F,
+        pub(super) slot: Option<Slot>,
+        pub(super) classifier: C,
+        pub(super) hold: H,
+    }
+}
+
+debug_fields!(ResponseFuture < F, C, H > { slot });
+
+impl<F, C, H, T, E> Future for ResponseFuture<F, C, H>
+where
+    F: Future<Output = Result<T, E>>,
+    C: Classify<T, E>,
+    H: Hold<T>,
+    E: 'static,
+{
+    type Output = Result<H::Response, E>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let (result, slot) = ready!(poll_holding(this.future, this.slot, cx));
+        Poll::Ready(conclude(result, slot, this.classifier, this.hold))
+    }
+}
+
+pin_project! {
+    /// The future of an [`AdaptiveConcurrencyLimit`](super::AdaptiveConcurrencyLimit) in queue
+    /// mode. Dropping it frees the request's place in the queue, or its slot.
+    pub struct QueueFuture<S, Req, C = DefaultClassifier, H = UntilResponse>
+    where
+        S: Service<Req>,
+    {
+        #[pin]
+        pub(super) dispatch: Dispatch<ConcurrencyGate, S, Req, S::Future>,
+        pub(super) classifier: C,
+        pub(super) hold: H,
+    }
+}
+
+debug_fields!(QueueFuture<S: Service<Req>, Req, C, H> {});
+
+impl<S, Req, C, H> Future for QueueFuture<S, Req, C, H>
+where
+    S: Service<Req, Error: Into<BoxError> + 'static>,
+    C: Classify<S::Response, S::Error>,
+    H: Hold<S::Response>,
+{
+    type Output = Result<H::Response, BoxError>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let (result, slot) = ready!(this.dispatch.poll(cx))?;
+        Poll::Ready(conclude(result, slot, this.classifier, this.hold).map_err(Into::into))
+    }
+}
+
+#[inline]
+fn conclude<T, E: 'static, H: Hold<T>>(
+    result: Result<T, E>,
+    slot: Slot,
+    classifier: &impl Classify<T, E>,
+    hold: &H,
+) -> Result<H::Response, E> {
+    let outcome = judge(classifier, &result);
+    match result {
+        Ok(response) => Ok(hold.answer(response, outcome, slot)),
+        Err(error) => {
+            slot.finish(outcome);
+            Err(error)
+        }
+    }
+}

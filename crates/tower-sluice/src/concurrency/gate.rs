@@ -1,0 +1,187 @@
+//! The shell around an algorithm: it enforces the limit, and reports what the algorithm does.
+
+use std::{sync::Arc, time::Duration};
+
+use super::{
+    Algorithm, Control, Reason, Sample, Slot,
+    control::Bounds,
+    telemetry::{Reported, Telemetry},
+};
+use crate::{
+    InvalidSetting,
+    clock::Clock,
+    error::require,
+    sync::{AtomicUsize, Ordering::Relaxed},
+    wait::{
+        Demand, Door, Gate, Limiter, Line, LineMetrics, MAX_LIMIT, NextSlot, Observer, QueueLimits,
+        Scope,
+    },
+};
+
+/// A spaced start that is late by less than this, as timers are, doesn't delay the next one.
+const SPACING_ALLOWANCE: Duration = Duration::from_millis(2);
+
+pub(super) type MakeAlgorithm = Arc<dyn Fn() -> Box<dyn Algorithm> + Send + Sync>;
+
+#[derive(Clone)]
+pub(crate) struct Blueprint {
+    pub(super) clock: Clock,
+    pub(super) algorithm: MakeAlgorithm,
+    pub(super) initial: usize,
+    pub(super) bounds: Bounds,
+    pub(super) queue: Option<QueueLimits>,
+    pub(super) grace: Duration,
+    pub(super) telemetry: Arc<Telemetry>,
+    pub(super) label_keys: bool,
+}
+
+impl Bounds {
+    pub(super) fn new(min: usize, max: usize) -> Result<Self, InvalidSetting> {
+        let range = format_args!("from 1 to {MAX_LIMIT}");
+        require((1..=MAX_LIMIT).contains(&max), "max_concurrency_limit", max, range)?;
+        let range = format_args!("from 1 to the maximum, {max}");
+        require((1..=max).contains(&min), "min_concurrency", min, range)?;
+        Ok(Self { min, max })
+    }
+}
+
+pub(crate) struct Shared {
+    pub(super) telemetry: Arc<Telemetry>,
+    /// How many more requests go untimed.
+    skip: AtomicUsize,
+}
+
+impl Shared {
+    /// Racing threads may lose a decrement, which only moves a sample; that is cheaper than a CAS.
+    #[inline]
+    pub(super) fn take_skip(&self) -> bool {
+        let left = self.skip.load(Relaxed).checked_sub(1);
+        left.inspect(|&left| self.skip.store(left, Relaxed)).is_some()
+    }
+}
+
+impl Observer for Shared {
+    #[inline]
+    fn line_metrics(&self) -> &LineMetrics {
+        &self.telemetry.metrics().line
+    }
+
+    fn held_back(&self, now: Duration, waiting: usize) {
+        self.telemetry.held_back(now, waiting);
+    }
+}
+
+pub(crate) struct ConcurrencyGate {
+    pub(super) control: Control,
+    algorithm: Box<dyn Algorithm>,
+    /// When the latest spaced request was due.
+    last_start: Duration,
+    reported: Reported,
+}
+
+impl ConcurrencyGate {
+    fn earliest_start(&self) -> Duration {
+        (self.last_start + self.control.spacing()).max(self.control.paused_until)
+    }
+}
+
+impl Limiter<ConcurrencyGate> {
+    /// Tells the algorithm of a start. Returns the request's sequence number and start time.
+    pub(super) fn start_timed(&self) -> (u64, Duration) {
+        self.consult(|algorithm, control| {
+            let sequence = control.started;
+            control.started += 1;
+            algorithm.on_start(control);
+            (sequence, control.now)
+        })
+    }
+
+    pub(super) fn finish_timed(&self, sample: impl FnOnce(Duration) -> Sample) {
+        self.consult(|algorithm, control| {
+            let sample = sample(control.now);
+            self.shared.telemetry.sampled(&sample);
+            algorithm.on_finish(&sample, control);
+        });
+    }
+
+    pub(super) fn consult<R>(&self, ask: impl FnOnce(&mut dyn Algorithm, &mut Control) -> R) -> R {
+        self.update(|line| {
+            let (now, waiting) = (line.now(), line.waiting());
+            let ConcurrencyGate { control, algorithm, reported, .. } = &mut line.gate;
+            (control.now, control.waiting) = (now, waiting);
+            control.in_flight = self.door.in_flight();
+            let answer = ask(algorithm.as_mut(), control);
+            if let Some(skip) = control.skip.take() {
+                self.shared.skip.store(skip, Relaxed);
+            }
+            reported.catch_up(control);
+            answer
+        })
+    }
+}
+
+impl Gate for ConcurrencyGate {
+    const STRICT_ORDER: bool = false;
+
+    type Shared = Shared;
+    type Pass = Slot;
+    type Blueprint = Blueprint;
+
+    fn build(blueprint: &Blueprint, scope: Scope<'_>) -> Arc<Limiter<Self>> {
+        let telemetry = match scope.key().filter(|_| blueprint.label_keys) {
+            Some(key) => Arc::new(Telemetry::new(blueprint.telemetry.identity.with("key", key))),
+            None => blueprint.telemetry.clone(),
+        };
+        let control = Control::new(blueprint.initial, blueprint.bounds);
+        let gate = Self {
+            reported: Reported::new(telemetry.clone()),
+            control,
+            algorithm: (blueprint.algorithm)(),
+            last_start: Duration::ZERO,
+        };
+        let shared = Shared { telemetry, skip: AtomicUsize::new(0) };
+        Limiter::new(blueprint.clock, blueprint.queue, blueprint.grace, shared, |_| gate)
+    }
+
+    fn reconfigure(line: &mut Line<Self>, blueprint: &Blueprint) {
+        line.set_limits(blueprint.queue);
+        let Self { control, reported, .. } = &mut line.gate;
+        control.bounds = blueprint.bounds;
+        control.set_limit(control.limit(), Reason::Bounds);
+        reported.catch_up(control);
+    }
+
+    fn next_slot(&mut self, now: Duration, ahead: Demand, door: &Door) -> NextSlot {
+        let spacing = self.control.spacing();
+        let has_room = (door.in_flight() as u64 + ahead.requests) < self.control.limit() as u64;
+        let spaced_out = spacing.saturating_mul(u32::try_from(ahead.requests).unwrap_or(u32::MAX));
+        match NextSlot::at(self.earliest_start().max(now).saturating_add(spaced_out), now) {
+            NextSlot::Now if !has_room => NextSlot::Unknown,
+            slot => slot,
+        }
+    }
+
+    fn admit(&mut self, now: Duration, _cost: u64, door: &Door) {
+        let due = self.last_start + self.control.spacing();
+        self.last_start = if now <= due + SPACING_ALLOWANCE { due } else { now };
+        door.enter();
+    }
+
+    #[inline]
+    fn pass(limiter: &Arc<Limiter<Self>>) -> Slot {
+        Slot::start(limiter.clone())
+    }
+
+    fn is_at_rest(&mut self, now: Duration) -> bool {
+        self.earliest_start() <= now
+    }
+
+    fn express_limit(&self, now: Duration) -> usize {
+        let is_paced = !self.control.spacing().is_zero() || self.control.paused_until > now;
+        if is_paced { 0 } else { self.control.limit() }
+    }
+
+    fn places_taken(&mut self, _now: Duration, waiting: usize, offered: usize) -> usize {
+        waiting - offered
+    }
+}

@@ -1,0 +1,45 @@
+//! A limit on requests in flight, learned from round-trip times (RTT) and overload signals.
+//!
+//! ```
+//! use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
+//! use tower_sluice::AdaptiveConcurrencyLimitLayer;
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), BoxError> {
+//! let limit = AdaptiveConcurrencyLimitLayer::builder().name("ingest").build()?;
+//! let handle = limit.handle();
+//! let client = ServiceBuilder::new()
+//!     .layer(limit)
+//!     .service(service_fn(|n: u32| async move { Ok::<_, BoxError>(n) }));
+//!
+//! client.oneshot(7).await?;
+//! assert_eq!(handle.snapshot().in_flight, 0);
+//! # Ok(()) }
+//! ```
+//!
+//! An [`Algorithm`] decides the limit: [`Aimd`], [`Fixed`], or your own.
+
+mod aimd;
+mod algorithm;
+mod builder;
+mod control;
+mod fixed;
+mod future;
+mod gate;
+mod handle;
+mod layer;
+mod service;
+mod slot;
+mod telemetry;
+
+pub use self::{
+    aimd::Aimd,
+    algorithm::{Algorithm, Reason, Round, Sample},
+    builder::Builder,
+    control::Control,
+    fixed::Fixed,
+    future::{QueueFuture, ResponseFuture},
+    handle::{Handle, Snapshot},
+    layer::AdaptiveConcurrencyLimitLayer,
+    service::AdaptiveConcurrencyLimit,
+    slot::{Hold, Slot, UntilResponse},
+};

@@ -1,0 +1,216 @@
+//! The adaptive limit's metrics and logs. The seven histograms are named as Vector names them.
+
+use std::{
+    sync::{
+        Arc, OnceLock,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use metrics::{Counter, Gauge, Histogram, Unit};
+
+use super::{Control, Reason, Round, Sample};
+use crate::{
+    Outcome,
+    classify::MisuseWarning,
+    sync::Mutex,
+    telemetry::Identity,
+    wait::{Door, LineMetricNames, LineMetrics},
+};
+
+const WARNING_INTERVAL: Duration = Duration::from_secs(5);
+
+const LINE_METRICS: LineMetricNames = LineMetricNames {
+    depth: "adaptive_concurrency_queue_depth",
+    wait: "adaptive_concurrency_wait_seconds",
+    released: "adaptive_concurrency_released_total",
+    rejected: "adaptive_concurrency_rejected_total",
+};
+
+pub(super) struct Metrics {
+    pub(super) line: LineMetrics,
+    current_limit: Gauge,
+    current_in_flight: Gauge,
+    spacing: Gauge,
+    observed_rtt: Histogram,
+    in_flight: Histogram,
+    averaged_rtt: Histogram,
+    past_rtt_mean: Histogram,
+    limit: Histogram,
+    reached_limit: Histogram,
+    back_pressure: Histogram,
+    changes: Mutex<Vec<(Reason, Counter)>>,
+}
+
+impl Metrics {
+    fn register(id: &Identity) -> Self {
+        let seconds = |name, help| id.histogram(name, Unit::Seconds, help);
+        let count = |name, help| id.histogram(name, Unit::Count, help);
+        let gauge = |name, help| id.gauge(name, Unit::Count, help);
+        Self {
+            line: LineMetrics::register(id, &LINE_METRICS),
+            current_limit: gauge("adaptive_concurrency_current_limit", "The limit now"),
+            current_in_flight: gauge(
+                "adaptive_concurrency_current_in_flight",
+                "Requests in flight now",
+            ),
+            spacing: id.gauge(
+                "adaptive_concurrency_spacing_seconds",
+                Unit::Seconds,
+                "The least time between two starts",
+            ),
+            observed_rtt: seconds(
+                "adaptive_concurrency_observed_rtt",
+                "The RTT of each timed success",
+            ),
+            in_flight: count(
+                "adaptive_concurrency_in_flight",
+                "Requests in flight, at each start and finish",
+            ),
+            averaged_rtt: seconds("adaptive_concurrency_averaged_rtt", "Each round's mean RTT"),
+            past_rtt_mean: seconds(
+                "adaptive_concurrency_past_rtt_mean",
+                "The RTT that each round was compared with",
+            ),
+            limit: count("adaptive_concurrency_limit", "The limit after each round"),
+            reached_limit: count(
+                "adaptive_concurrency_reached_limit",
+                "1 for a round that reached the limit, else 0",
+            ),
+            back_pressure: count(
+                "adaptive_concurrency_back_pressure",
+                "1 for a round that saw overload, else 0",
+            ),
+            changes: Mutex::new(
+                Reason::BUILT_IN.map(|reason| (reason, change_counter(id, reason))).into(),
+            ),
+        }
+    }
+
+    fn count_change(&self, id: &Identity, reason: Reason) {
+        let mut counters = self.changes.lock();
+        let index = counters.iter().position(|(known, _)| *known == reason).unwrap_or_else(|| {
+            counters.push((reason, change_counter(id, reason)));
+            counters.len() - 1
+        });
+        counters[index].1.increment(1);
+    }
+
+    fn round_ended(&self, round: Round, limit: usize) {
+        if let Some(rtt) = round.mean_rtt {
+            self.averaged_rtt.record(rtt);
+        }
+        if let Some(rtt) = round.baseline_rtt {
+            self.past_rtt_mean.record(rtt);
+        }
+        self.limit.record(limit as f64);
+        self.reached_limit.record(u8::from(round.reached_limit));
+        self.back_pressure.record(u8::from(round.overloaded));
+    }
+}
+
+fn change_counter(id: &Identity, reason: Reason) -> Counter {
+    let help = "Changes of the limit or the spacing, and pauses, by reason";
+    id.with("reason", reason.as_str()).counter("adaptive_concurrency_limit_changes_total", help)
+}
+
+pub(super) struct Telemetry {
+    pub(super) identity: Identity,
+    pub(super) misuse: MisuseWarning,
+    /// Registered at the first request, so that a recorder may be installed after `build()`.
+    metrics: OnceLock<Metrics>,
+    next_warning_ms: AtomicU64,
+}
+
+impl Telemetry {
+    pub(super) fn new(identity: Identity) -> Self {
+        Self {
+            identity,
+            misuse: MisuseWarning::default(),
+            metrics: OnceLock::new(),
+            next_warning_ms: AtomicU64::new(0),
+        }
+    }
+
+    #[inline]
+    pub(super) fn metrics(&self) -> &Metrics {
+        self.metrics.get_or_init(|| Metrics::register(&self.identity))
+    }
+
+    #[inline]
+    pub(super) fn in_flight_changed(&self, change: f64, door: &Door) {
+        let metrics = self.metrics();
+        metrics.current_in_flight.increment(change);
+        metrics.in_flight.record(door.in_flight() as f64);
+    }
+
+    pub(super) fn sampled(&self, sample: &Sample) {
+        if sample.outcome == Some(Outcome::Success) {
+            self.metrics().observed_rtt.record(sample.rtt);
+        }
+    }
+
+    pub(super) fn held_back(&self, now: Duration, waiting: usize) {
+        let postpone = |next| {
+            (now.as_millis() as u64 >= next).then(|| (now + WARNING_INTERVAL).as_millis() as u64)
+        };
+        if self.next_warning_ms.fetch_update(Relaxed, Relaxed, postpone).is_ok() {
+            let name = self.identity.name.as_str();
+            tracing::warn!(name, waiting, "requests are held back by the concurrency limit");
+        }
+    }
+}
+
+/// What one limiter has told its telemetry so far.
+pub(super) struct Reported {
+    telemetry: Arc<Telemetry>,
+    /// Its share of the limit gauge, which is the sum over all keys. Zero before the first request.
+    limit: usize,
+    spacing: Duration,
+    paused_until: Duration,
+}
+
+impl Reported {
+    pub(super) fn new(telemetry: Arc<Telemetry>) -> Self {
+        Self { telemetry, limit: 0, spacing: Duration::ZERO, paused_until: Duration::ZERO }
+    }
+
+    pub(super) fn catch_up(&mut self, control: &mut Control) {
+        if let Some(round) = control.round.take() {
+            self.telemetry.metrics().round_ended(round, control.limit());
+        }
+        let (limit, spacing) = (control.limit(), control.spacing());
+        let paused = control.paused_until > self.paused_until && self.paused_until <= control.now;
+        self.paused_until = control.paused_until;
+        if control.started == 0 || (limit == self.limit && spacing == self.spacing && !paused) {
+            return;
+        }
+        let (identity, metrics) = (&self.telemetry.identity, self.telemetry.metrics());
+        metrics.current_limit.increment(limit as f64 - self.limit as f64);
+        if spacing != self.spacing {
+            metrics.spacing.set(spacing);
+        }
+        let reason = control.reason.as_str();
+        metrics.count_change(identity, control.reason);
+        let name = identity.name.as_str();
+        tracing::debug!(
+            name,
+            from = self.limit,
+            to = limit,
+            ?spacing,
+            paused,
+            reason,
+            "limit changed"
+        );
+        (self.limit, self.spacing) = (limit, spacing);
+    }
+}
+
+impl Drop for Reported {
+    fn drop(&mut self) {
+        if let Some(metrics) = self.telemetry.metrics.get() {
+            metrics.current_limit.decrement(self.limit as f64);
+        }
+    }
+}

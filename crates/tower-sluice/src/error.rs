@@ -1,0 +1,173 @@
+//! The errors that the layers themselves make.
+
+use std::{any::Any, error::Error, fmt, io, iter, time::Duration};
+
+/// A boxed error: the error type of queue mode and of the warm-up router.
+pub type BoxError = Box<dyn Error + Send + Sync>;
+
+/// A setting is outside its allowed range.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("`{setting}` is {value}, but must be {allowed}")]
+pub struct InvalidSetting {
+    setting: String,
+    value: String,
+    allowed: String,
+}
+
+impl InvalidSetting {
+    /// Describes a bad setting. `allowed` completes the sentence "it must be ...".
+    pub fn new(
+        setting: impl Into<String>,
+        value: impl fmt::Debug,
+        allowed: impl fmt::Display,
+    ) -> Self {
+        Self { setting: setting.into(), value: format!("{value:?}"), allowed: allowed.to_string() }
+    }
+
+    /// The name of the setting.
+    pub fn setting(&self) -> &str {
+        &self.setting
+    }
+}
+
+pub(crate) fn require(
+    valid: bool,
+    setting: &str,
+    value: impl fmt::Debug,
+    allowed: impl fmt::Display,
+) -> Result<(), InvalidSetting> {
+    if valid { Ok(()) } else { Err(InvalidSetting::new(setting, value, allowed)) }
+}
+
+/// A layer refused a request, which was never sent.
+///
+/// It comes from the response future, never from `poll_ready`. Use [`Rejected::find`] to look for
+/// it in an error that other layers may have wrapped.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Rejected {
+    reason: RejectReason,
+    retry_after: Option<Duration>,
+}
+
+impl Rejected {
+    pub(crate) fn new(reason: RejectReason, retry_after: Option<Duration>) -> Self {
+        Self { reason, retry_after }
+    }
+
+    /// Finds a refusal in `error` or among its sources.
+    pub fn find<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a Self> {
+        causes(error).find_map(|cause| cause.downcast_ref())
+    }
+
+    /// Why the request was refused.
+    pub fn reason(&self) -> RejectReason {
+        self.reason
+    }
+
+    /// How long until the same request could be accepted, where that is known.
+    pub fn retry_after(&self) -> Option<Duration> {
+        self.retry_after
+    }
+}
+
+impl fmt::Display for Rejected {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "request not sent: {}", self.reason)?;
+        match self.retry_after {
+            Some(delay) => write!(f, "; retry in {delay:?}"),
+            None => Ok(()),
+        }
+    }
+}
+
+impl Error for Rejected {}
+
+/// Why a request was [`Rejected`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum RejectReason {
+    /// The queue was at its capacity.
+    QueueFull,
+    /// The wait was known in advance to exceed `max_wait` or the request's deadline.
+    WaitTooLong,
+    /// The request waited for `max_wait` and its turn did not come.
+    TimedOut,
+    /// The request's own deadline passed before it could be sent.
+    DeadlineExceeded,
+    /// The request costs more than a whole period's quota.
+    CostTooHigh,
+    /// What the layer depends on can't serve the request now, such as the bucket's slot source.
+    Unavailable,
+}
+
+impl RejectReason {
+    /// In the order of the discriminants, which index tables of counters.
+    pub(crate) const ALL: [Self; 6] = [
+        Self::QueueFull,
+        Self::WaitTooLong,
+        Self::TimedOut,
+        Self::DeadlineExceeded,
+        Self::CostTooHigh,
+        Self::Unavailable,
+    ];
+
+    /// The value of the `reason` label in metrics.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::QueueFull => "queue_full",
+            Self::WaitTooLong => "wait_too_long",
+            Self::TimedOut => "timed_out",
+            Self::DeadlineExceeded => "deadline_exceeded",
+            Self::CostTooHigh => "cost_too_high",
+            Self::Unavailable => "unavailable",
+        }
+    }
+}
+
+impl fmt::Display for RejectReason {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::QueueFull => "the queue is full",
+            Self::WaitTooLong => "the wait would be too long",
+            Self::TimedOut => "it timed out in the queue",
+            Self::DeadlineExceeded => "its deadline passed",
+            Self::CostTooHigh => "it costs more than one period's quota",
+            Self::Unavailable => "no capacity is available",
+        })
+    }
+}
+
+/// `error`, then its sources.
+pub(crate) fn causes<'a>(
+    error: &'a (dyn Error + 'static),
+) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
+    iter::successors(Some(error), |&error| {
+        // `io::Error::source` skips the error that it wraps.
+        match error.downcast_ref::<io::Error>().and_then(io::Error::get_ref) {
+            Some(wrapped) => Some(wrapped),
+            None => error.source(),
+        }
+    })
+}
+
+/// Views a service's error as an [`Error`], if its type is one that we know.
+///
+/// No trait bound covers both `BoxError` and the types that implement `Error`, hence the list.
+pub(crate) fn as_error(error: &dyn Any) -> Option<&(dyn Error + 'static)> {
+    fn cast<E: Error + 'static>(error: &dyn Any) -> Option<&(dyn Error + 'static)> {
+        Some(error.downcast_ref::<E>()?)
+    }
+
+    if let Some(boxed) = error.downcast_ref::<BoxError>() {
+        return Some(boxed.as_ref());
+    }
+    let casts = [
+        cast::<Rejected>,
+        cast::<io::Error>,
+        #[cfg(feature = "hyper")]
+        cast::<hyper::Error>,
+        #[cfg(feature = "hyper")]
+        cast::<hyper_util::client::legacy::Error>,
+    ];
+    casts.into_iter().find_map(|cast| cast(error))
+}

@@ -1,0 +1,19 @@
+//! Marking responses with the backend that served them.
+
+use crate::{
+    BoxError,
+    warmup::{Backend, Hook},
+};
+
+/// A warm-up [`Hook`] that puts the [`Backend`] in each response's extensions.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct BackendExtension;
+
+impl<B> Hook<http::Response<B>> for BackendExtension {
+    fn on_result(&self, backend: Backend, result: &mut Result<http::Response<B>, BoxError>) {
+        if let Ok(response) = result {
+            response.extensions_mut().insert(backend);
+        }
+    }
+}

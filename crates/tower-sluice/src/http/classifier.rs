@@ -1,0 +1,82 @@
+//! The HTTP classifier.
+
+use std::{error::Error, io};
+
+use http::{HeaderMap, Response, StatusCode};
+
+use super::retry_after;
+use crate::{
+    Classify, Outcome,
+    error::{as_error, causes},
+};
+
+/// Classifies HTTP responses and the errors of HTTP clients.
+///
+/// | Result | Outcome |
+/// |---|---|
+/// | 1xx, 2xx, 3xx | success |
+/// | 408, 429, and 5xx except 501 | overload, with the delay in `Retry-After` |
+/// | a timeout, or a refused, reset or closed connection | overload |
+/// | other 4xx, 501, and other errors, such as those of the protocol | ignored |
+///
+/// It looks into `BoxError`, `io::Error`, and with their features the errors of hyper and
+/// hyper-util. An error of any other type is opaque to it and counts as overload; box it, or call
+/// [`classify_error`](Self::classify_error) from a closure.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct HttpClassifier;
+
+impl HttpClassifier {
+    /// The verdict on a response with this status and these headers.
+    pub fn classify_response(status: StatusCode, headers: &HeaderMap) -> Outcome {
+        match status.as_u16() {
+            ..400 => Outcome::Success,
+            408 | 429 | 500 | 502..600 => {
+                Outcome::Overload { retry_after: retry_after::parse(headers) }
+            }
+            _ => Outcome::Ignore,
+        }
+    }
+
+    /// The verdict on an error, judged with its sources.
+    pub fn classify_error(error: &(dyn Error + 'static)) -> Outcome {
+        if causes(error).any(signals_overload) { Outcome::OVERLOAD } else { Outcome::Ignore }
+    }
+}
+
+impl<B, E: 'static> Classify<Response<B>, E> for HttpClassifier {
+    fn classify(&self, result: &Result<Response<B>, E>) -> Outcome {
+        match result {
+            Ok(response) => Self::classify_response(response.status(), response.headers()),
+            Err(error) => as_error(error).map_or(Outcome::OVERLOAD, Self::classify_error),
+        }
+    }
+}
+
+fn signals_overload(error: &(dyn Error + 'static)) -> bool {
+    use io::ErrorKind::*;
+
+    #[cfg(feature = "hyper")]
+    if let Some(error) = error.downcast_ref::<hyper::Error>() {
+        return error.is_timeout()
+            || error.is_closed()
+            || error.is_canceled()
+            || error.is_incomplete_message();
+    }
+    match error.downcast_ref::<io::Error>() {
+        Some(error) => matches!(
+            error.kind(),
+            TimedOut
+                | ConnectionRefused
+                | ConnectionReset
+                | ConnectionAborted
+                | NotConnected
+                | BrokenPipe
+                | UnexpectedEof
+        ),
+        None => {
+            error.is::<tower::timeout::error::Elapsed>()
+                || error.is::<tokio::time::error::Elapsed>()
+        }
+    }
+}

@@ -1,0 +1,7 @@
+//! HTTP: what responses and connection errors say about a backend's load.
+
+mod backend;
+mod classifier;
+mod retry_after;
+
+pub use self::{backend::BackendExtension, classifier::HttpClassifier};

@@ -1,0 +1,93 @@
+//! The response futures.
+
+use std::{
+    future::Future,
+    pin::Pin,
+    task::{Context, Poll, ready},
+};
+
+use pin_project_lite::pin_project;
+use tower_service::Service;
+
+use super::gate::BucketGate;
+use crate::{
+    BoxError, Classify, DefaultClassifier, Outcome,
+    classify::judge,
+    macros::debug_fields,
+    wait::{Dispatch, Gate},
+};
+
+type Pass = <BucketGate as Gate>::Pass;
+
+pin_project! {
+    /// The future of a [`LeakyBucket`](super::LeakyBucket) in back-pressure mode.
+    pub struct ResponseFuture<F, C = DefaultClassifier> {
+        #[pin]
+        pub(super) future: F,
+        pub(super) pass: Pass,
+        pub(super) classifier: C,
+    }
+}
+
+debug_fields!(ResponseFuture < F, C > {});
+
+impl<F, C, T, E> Future for ResponseFuture<F, C>
+where
+    F: Future<Output = Result<T, E>>,
+    C: Classify<T, E>,
+    E: 'static,
+{
+    type Output = F::Output;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
+        let this = self.project();
+        let result = ready!(this.future.poll(cx));
+        honour_retry_delay(&result, this.pass.take(), this.classifier);
+        Poll::Ready(result)
+    }
+}
+
+pin_project! {
+    /// The future of a [`LeakyBucket`](super::LeakyBucket) in queue mode. Dropping it while it
+    /// waits frees its place, and costs no slot.
+    pub struct QueueFuture<S, Req, C = DefaultClassifier>
+    where
+        S: Service<Req>,
+    {
+        #[pin]
+        pub(super) dispatch: Dispatch<BucketGate, S, Req, S::Future>,
+        pub(super) classifier: C,
+    }
+}
+
+debug_fields!(QueueFuture<S: Service<Req>, Req, C> {});
+
+impl<S, Req, C> Future for QueueFuture<S, Req, C>
+where
+    S: Service<Req, Error: Into<BoxError> + 'static>,
+    C: Classify<S::Response, S::Error>,
+{
+    type Output = Result<S::Response, BoxError>;
+
+    #[inline]
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let this = self.project();
+        let (result, pass) = ready!(this.dispatch.poll(cx))?;
+        honour_retry_delay(&result, pass, this.classifier);
+        Poll::Ready(result.map_err(Into::into))
+    }
+}
+
+#[inline]
+fn honour_retry_delay<T, E: 'static>(
+    result: &Result<T, E>,
+    pass: Pass,
+    classifier: &impl Classify<T, E>,
+) {
+    if let Some(limiter) = pass
+        && let Outcome::Overload { retry_after: Some(delay) } = judge(classifier, result)
+    {
+        limiter.pause(delay);
+    }
+}

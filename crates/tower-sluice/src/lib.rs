@@ -1,0 +1,69 @@
+//! Tower middleware for clients that must not overwhelm what they call.
+//!
+//! | Layer | Question it answers |
+//! |---|---|
+//! | [`AdaptiveConcurrencyLimitLayer`] | How many requests may be in flight? |
+//! | [`LeakyBucketLayer`] | When may this request leave? |
+//! | [`WarmupRoutingLayer`] | The shared backend, or the new dedicated one? |
+//!
+//! ```
+//! use std::time::Duration;
+//! use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
+//! use tower_sluice::{AdaptiveConcurrencyLimitLayer, LeakyBucketLayer};
+//!
+//! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), BoxError> {
+//! let client = ServiceBuilder::new()
+//!     .layer(LeakyBucketLayer::builder().rate(100, Duration::from_secs(1)).build()?)
+//!     .layer(AdaptiveConcurrencyLimitLayer::builder().build()?)
+//!     .timeout(Duration::from_secs(5))
+//!     .service(service_fn(|n: u32| async move { Ok::<_, BoxError>(n + 1) }));
+//!
+//! assert_eq!(client.oneshot(1).await?, 2);
+//! # Ok(()) }
+//! ```
+//!
+//! A layer's state is made in `build()`, and is shared by its clones and by every service made
+//! from it. `build()` works anywhere; waiting needs a tokio runtime with its timer enabled.
+//!
+//! # Order
+//!
+//! Outermost first: retry, warm-up, then for each backend its own bucket, adaptive limit, timeout
+//! and client. With retry inside, the limiter would see a run of 429s as one slow success.
+//!
+//! # Features
+//!
+//! None is on by default.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `http` | `.http()` on the builders: a classifier for `http::Response` |
+//! | `hyper` | `http`, and the errors of hyper and hyper-util's client |
+
+pub mod concurrency;
+#[cfg(feature = "http")]
+pub mod http;
+pub mod leaky_bucket;
+pub mod warmup;
+
+mod classify;
+mod clock;
+mod error;
+mod keyed;
+mod macros;
+mod request;
+mod sync;
+mod telemetry;
+mod wait;
+
+pub use self::{
+    classify::{Classify, DefaultClassifier, Outcome},
+    error::{BoxError, InvalidSetting, RejectReason, Rejected},
+    request::{AnyRequest, Inspect},
+    wait::{Backpressure, Queue},
+};
+#[doc(inline)]
+pub use self::{
+    concurrency::{AdaptiveConcurrencyLimit, AdaptiveConcurrencyLimitLayer},
+    leaky_bucket::{LeakyBucket, LeakyBucketLayer},
+    warmup::{WarmupRouting, WarmupRoutingLayer},
+};

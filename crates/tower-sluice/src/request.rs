@@ -1,0 +1,185 @@
+//! What a layer reads from each request: its cost, key and deadline, and where it may go.
+
+use std::{
+    cell::Cell,
+    fmt::{self, Display, Write},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::time::Instant;
+
+use crate::macros::debug_fields;
+
+/// Longer keys are cut, which bounds memory and at worst makes two keys share a limit.
+const MAX_KEY_BYTES: usize = 256;
+
+/// The layer reads nothing from requests, and so takes any type of request.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct AnyRequest;
+
+/// The layer reads from requests of type `Req`.
+///
+/// Builder methods such as `cost`, `key` and `deadline` put this in a layer's type. The closures
+/// stay out of it, so the type can be named:
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_sluice::{Inspect, LeakyBucketLayer, Queue};
+///
+/// let bytes: LeakyBucketLayer<Queue<Inspect<Vec<u8>>>> = LeakyBucketLayer::builder()
+///     .rate(1_000_000, Duration::from_secs(1))
+///     .cost(|body: &Vec<u8>| body.len() as u64)
+///     .build()?;
+/// # Ok::<(), tower_sluice::InvalidSetting>(())
+/// ```
+pub struct Inspect<Req> {
+    cost: Reader<Req, u64>,
+    deadline: Reader<Req, Option<Instant>>,
+    keep_shared: Reader<Req, bool>,
+    key: Option<Arc<WriteKey<Req>>>,
+    pub(crate) shorten_timeout: Option<ShortenTimeout<Req>>,
+}
+
+type Reader<Req, T> = Option<Arc<dyn Fn(&Req) -> T + Send + Sync>>;
+type WriteKey<Req> = dyn Fn(&Req, &mut KeyText) -> fmt::Result + Send + Sync;
+
+/// Takes the time that a request waited off the timeout that it tells the backend.
+pub(crate) type ShortenTimeout<Req> = fn(&mut Req, Duration);
+
+debug_fields!(Inspect<Req> {});
+
+impl<Req> Clone for Inspect<Req> {
+    fn clone(&self) -> Self {
+        Self {
+            cost: self.cost.clone(),
+            deadline: self.deadline.clone(),
+            keep_shared: self.keep_shared.clone(),
+            key: self.key.clone(),
+            shorten_timeout: self.shorten_timeout,
+        }
+    }
+}
+
+impl<Req> Inspect<Req> {
+    pub(crate) fn and_cost(self, cost: impl Fn(&Req) -> u64 + Send + Sync + 'static) -> Self {
+        Self { cost: Some(Arc::new(cost)), ..self }
+    }
+
+    pub(crate) fn and_deadline(
+        self,
+        deadline: impl Fn(&Req) -> Option<Instant> + Send + Sync + 'static,
+    ) -> Self {
+        Self { deadline: Some(Arc::new(deadline)), ..self }
+    }
+
+    pub(crate) fn and_keep_shared(
+        self,
+        predicate: impl Fn(&Req) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        Self { keep_shared: Some(Arc::new(predicate)), ..self }
+    }
+
+    pub(crate) fn and_key<K: Display>(
+        self,
+        key: impl Fn(&Req) -> K + Send + Sync + 'static,
+    ) -> Self {
+        let write = move |request: &Req, text: &mut KeyText| write!(text, "{}", key(request));
+        Self { key: Some(Arc::new(write)), ..self }
+    }
+
+    pub(crate) fn cost(&self, request: &Req) -> u64 {
+        self.cost.as_ref().map_or(1, |cost| cost(request))
+    }
+
+    pub(crate) fn deadline(&self, request: &Req) -> Option<Instant> {
+        self.deadline.as_ref()?(request)
+    }
+
+    pub(crate) fn keeps_shared(&self, request: &Req) -> bool {
+        self.keep_shared.as_ref().is_some_and(|keep| keep(request))
+    }
+
+    /// Whether the router can't know where a request may go until it has seen it.
+    pub(crate) fn picks_backend(&self) -> bool {
+        self.keep_shared.is_some() || self.key.is_some()
+    }
+
+    pub(crate) fn shorten_timeout(&self) -> Option<ShortenTimeout<Req>> {
+        self.shorten_timeout
+    }
+
+    /// Lends the request's key to `look_up`, if requests have keys.
+    pub(crate) fn with_key<R>(&self, request: &Req, look_up: impl FnOnce(&str) -> R) -> Option<R> {
+        let write = self.key.as_ref()?;
+        Some(KeyText::lend(|text| write(request, text), look_up))
+    }
+}
+
+/// Lends `key` to `look_up`, in the form in which the key of a request would be.
+pub(crate) fn with_key<R>(key: impl Display, look_up: impl FnOnce(&str) -> R) -> R {
+    KeyText::lend(|text| write!(text, "{key}"), look_up)
+}
+
+struct KeyText(String);
+
+impl KeyText {
+    /// Writes a key into a reused buffer, so that looking up a known key allocates nothing.
+    fn lend<R>(write: impl FnOnce(&mut Self) -> fmt::Result, read: impl FnOnce(&str) -> R) -> R {
+        thread_local! {
+            static BUFFER: Cell<String> = const { Cell::new(String::new()) };
+        }
+        let mut text = Self(BUFFER.try_with(Cell::take).unwrap_or_default());
+        text.0.clear();
+        // An error only means that the key was cut short.
+        let _ = write(&mut text);
+        let result = read(&text.0);
+        let _ = BUFFER.try_with(|buffer| buffer.set(text.0));
+        result
+    }
+}
+
+impl Write for KeyText {
+    fn write_str(&mut self, part: &str) -> fmt::Result {
+        let room = (MAX_KEY_BYTES - self.0.len()).min(part.len());
+        let kept = (0..=room).rev().find_map(|end| part.get(..end)).unwrap_or_default();
+        self.0.push_str(kept);
+        if kept.len() == part.len() { Ok(()) } else { Err(fmt::Error) }
+    }
+}
+
+/// [`AnyRequest`], or an [`Inspect`] of `Req`.
+#[diagnostic::on_unimplemented(
+    message = "this layer reads a different type of request than `{Req}`",
+    note = "the builder's `cost`, `key`, `deadline` and `keep_shared` must all take `&{Req}`"
+)]
+pub trait Inspector<Req> {
+    /// What there is to read, if anything.
+    fn get(&self) -> Option<&Inspect<Req>>;
+
+    /// The readers so far, to add one to.
+    fn to_inspect(&self) -> Inspect<Req> {
+        self.get().cloned().unwrap_or(Inspect {
+            cost: None,
+            deadline: None,
+            keep_shared: None,
+            key: None,
+            shorten_timeout: None,
+        })
+    }
+}
+
+impl<Req> Inspector<Req> for AnyRequest {
+    #[inline]
+    fn get(&self) -> Option<&Inspect<Req>> {
+        None
+    }
+}
+
+impl<Req> Inspector<Req> for Inspect<Req> {
+    #[inline]
+    fn get(&self) -> Option<&Self> {
+        Some(self)
+    }
+}

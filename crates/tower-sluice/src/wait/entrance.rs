@@ -1,0 +1,139 @@
+//! A service's way into its limiter, and back-pressure mode.
+
+use std::{
+    mem,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use tower_service::Service;
+
+use super::{
+    Gate, Limiters, Observer,
+    door::Promise,
+    line::Claim,
+    list::Arrival,
+    waiter::{Turn, Waiter},
+};
+use crate::clock::NEVER;
+
+/// What one service has got from `poll_ready` since its last call.
+pub(super) enum Readiness<G: Gate> {
+    Idle,
+    /// Back-pressure: in the line.
+    Waiting(Waiter<G>),
+    /// Back-pressure: has a turn.
+    Promised {
+        promise: Promise,
+        waited: Duration,
+    },
+    /// Queue mode: the inner service was polled, and may be holding capacity.
+    Polled {
+        ready: bool,
+    },
+}
+
+pub(crate) struct Entrance<G: Gate> {
+    pub(crate) limiters: Arc<Limiters<G>>,
+    pub(super) readiness: Readiness<G>,
+}
+
+impl<G: Gate> Entrance<G> {
+    pub(crate) fn new(limiters: Arc<Limiters<G>>) -> Self {
+        Self { limiters, readiness: Readiness::Idle }
+    }
+
+    /// `poll_ready` in back-pressure mode.
+    #[inline]
+    pub(crate) fn poll_turn<S: Service<Req>, Req>(
+        &mut self,
+        cx: &mut Context<'_>,
+        inner: &mut S,
+    ) -> Poll<Result<(), S::Error>> {
+        let limiter = self.limiters.main();
+        if let Readiness::Idle = self.readiness
+            && let Some(promise) = limiter.try_promise()
+        {
+            self.readiness = Readiness::Promised { promise, waited: Duration::ZERO };
+        }
+        // A promise that is no longer fresh could lapse before the call, so it is given up.
+        if let Readiness::Promised { promise, .. } = self.readiness
+            && limiter.door.is_fresh(promise)
+            && let Poll::Ready(result) = inner.poll_ready(cx)
+        {
+            if result.is_err() {
+                self.give_up();
+            }
+            return Poll::Ready(result);
+        }
+        self.poll_in_line(cx, inner)
+    }
+
+    fn poll_in_line<S: Service<Req>, Req>(
+        &mut self,
+        cx: &mut Context<'_>,
+        inner: &mut S,
+    ) -> Poll<Result<(), S::Error>> {
+        loop {
+            if let Readiness::Waiting(waiter) = &mut self.readiness {
+                let turn = ready!(waiter.poll(cx, Claim::Promise, |cx| inner.poll_ready(cx)));
+                self.readiness = Readiness::Idle;
+                match turn {
+                    Turn::Taken { promise: Some(promise), waited } => {
+                        self.readiness = Readiness::Promised { promise, waited };
+                    }
+                    Turn::InnerFailed(error) => return Poll::Ready(Err(error)),
+                    // With no promise in hand, the call goes as a debt.
+                    Turn::Taken { .. } | Turn::Refused(_) => {}
+                }
+                return Poll::Ready(Ok(()));
+            }
+            let asked_inner = matches!(self.readiness, Readiness::Promised { .. });
+            self.give_up();
+            let limiter = self.limiters.main();
+            let Ok(Some(key)) = limiter.join(Arrival { cost: 1, deadline: NEVER }, false) else {
+                unreachable!("a line with no limits refuses nobody");
+            };
+            self.readiness = Readiness::Waiting(Waiter::new(limiter.clone(), key, asked_inner));
+        }
+    }
+
+    /// `call` in back-pressure mode.
+    #[inline]
+    pub(crate) fn call<S: Service<Req>, Req>(
+        &mut self,
+        inner: &mut S,
+        request: Req,
+    ) -> (S::Future, G::Pass) {
+        let limiter = self.limiters.main();
+        let (promise, waited) = match mem::replace(&mut self.readiness, Readiness::Idle) {
+            Readiness::Promised { promise, waited } => (Some(promise), waited),
+            _ => (None, Duration::ZERO),
+        };
+        limiter.redeem(promise);
+        let pass = G::pass(limiter);
+        limiter.shared.line_metrics().released(waited);
+        (inner.call(request), pass)
+    }
+
+    fn give_up(&mut self) {
+        let readiness = mem::replace(&mut self.readiness, Readiness::Idle);
+        if let Readiness::Promised { promise, .. } = readiness {
+            self.limiters.main().end_promise(promise);
+        }
+    }
+}
+
+/// A clone has no turn and no place in the line.
+impl<G: Gate> Clone for Entrance<G> {
+    fn clone(&self) -> Self {
+        Self::new(self.limiters.clone())
+    }
+}
+
+impl<G: Gate> Drop for Entrance<G> {
+    fn drop(&mut self) {
+        self.give_up();
+    }
+}

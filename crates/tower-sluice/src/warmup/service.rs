@@ -1,0 +1,174 @@
+//! The service.
+
+use std::{
+    fmt::Debug,
+    mem,
+    sync::Arc,
+    task::{Context, Poll, Waker, ready},
+};
+
+use tower_service::Service;
+
+use super::{Backend, Handle, Hook, NoHook, ResponseFuture, future::Route, router::Router};
+use crate::{
+    AnyRequest, BoxError, Classify, DefaultClassifier, Inspect, RejectReason, Rejected,
+    macros::{debug_fields, inner_accessors},
+    request::Inspector,
+    sync::Mutex,
+};
+
+/// The dedicated service, and the original from which a failed one is replaced.
+#[derive(Clone)]
+pub(super) struct Dedicated<D> {
+    live: Option<D>,
+    original: Arc<Mutex<D>>,
+}
+
+impl<D: Clone> Dedicated<D> {
+    pub(super) fn new(original: Arc<Mutex<D>>) -> Self {
+        let live = Some(original.lock().clone());
+        Self { live, original }
+    }
+
+    /// Resolves to the ready service, or to `None` while it is broken.
+    #[inline]
+    fn poll_ready<Req>(&mut self, cx: &mut Context<'_>, router: &Router) -> Poll<Option<&mut D>>
+    where
+        D: Service<Req, Error: Into<BoxError>>,
+    {
+        if router.is_dedicated_broken() {
+            return Poll::Ready(None);
+        }
+        let live = self.live.get_or_insert_with(|| self.original.lock().clone());
+        match ready!(live.poll_ready(cx)) {
+            Ok(()) => router.dedicated_is_ready(),
+            Err(error) => {
+                self.live = None;
+                router.dedicated_broke(&error.into());
+            }
+        }
+        Poll::Ready(self.live.as_mut())
+    }
+}
+
+/// Sends each request to the shared backend `S` or the dedicated one `D`. Made by a
+/// [`WarmupRoutingLayer`](super::WarmupRoutingLayer).
+///
+/// It is ready when shared is, and uses dedicated only if that is ready too. Once the plan has
+/// ended and every request must go dedicated, it is ready when dedicated is.
+pub struct WarmupRouting<S, D, I = AnyRequest, C = DefaultClassifier, H = NoHook> {
+    pub(super) inner: S,
+    pub(super) dedicated: Dedicated<D>,
+    pub(super) router: Arc<Router>,
+    pub(super) inspector: I,
+    pub(super) classifier: C,
+    pub(super) hook: H,
+    /// The backend that the last `poll_ready` found ready.
+    pub(super) ready: Option<Backend>,
+}
+
+debug_fields!(WarmupRouting<S: Debug, D, I, C, H> { inner });
+
+impl<S: Clone, D: Clone, I: Clone, C: Clone, H: Clone> Clone for WarmupRouting<S, D, I, C, H> {
+    fn clone(&self) -> Self {
+        Self {
+            inner: self.inner.clone(),
+            dedicated: self.dedicated.clone(),
+            router: self.router.clone(),
+            inspector: self.inspector.clone(),
+            classifier: self.classifier.clone(),
+            hook: self.hook.clone(),
+            ready: None,
+        }
+    }
+}
+
+impl<S, D, I, C, H> WarmupRouting<S, D, I, C, H> {
+    inner_accessors!();
+
+    /// A handle to the warm-up that this service shares with its layer.
+    pub fn handle(&self) -> Handle {
+        Handle::new(self.router.clone())
+    }
+
+    #[inline]
+    fn dispatch<Req>(&mut self, request: Req) -> Route<S::Future, D::Future>
+    where
+        S: Service<Req, Error: Into<BoxError>>,
+        D: Service<Req, Error: Into<BoxError>> + Clone,
+        I: Inspector<Req>,
+    {
+        let router = &*self.router;
+        let telemetry = &router.context().telemetry;
+        if telemetry.start() {
+            // A snapshot may have made this tick already, before there were metrics to set.
+            router.main.update(|_| ());
+        }
+        let ready = mem::take(&mut self.ready);
+        let no_wait = &mut Context::from_waker(Waker::noop());
+
+        if let Some(ticket) = router.route(&request, self.inspector.get()) {
+            // Dedicated is asked only now, so that it reserves nothing for requests that it won't get.
+            let dedicated = match ready {
+                Some(Backend::Dedicated) => Poll::Ready(self.dedicated.live.as_mut()),
+                _ => self.dedicated.poll_ready(no_wait, router),
+            };
+            if let Poll::Ready(Some(dedicated)) = dedicated {
+                telemetry.routed(Backend::Dedicated);
+                return Route::Dedicated { future: dedicated.call(request), ticket: Some(ticket) };
+            }
+            ticket.refund();
+        }
+
+        // The plan was taken back from its end after `poll_ready`, which didn't ask shared.
+        if ready == Some(Backend::Dedicated) {
+            match self.inner.poll_ready(no_wait) {
+                Poll::Ready(Ok(())) => {}
+                Poll::Ready(Err(error)) => return Route::Failed { error: Some(error.into()) },
+                Poll::Pending => {
+                    let rejected = Rejected::new(RejectReason::Unavailable, None);
+                    return Route::Failed { error: Some(rejected.into()) };
+                }
+            }
+        }
+        telemetry.routed(Backend::Shared);
+        Route::Shared { future: self.inner.call(request) }
+    }
+}
+
+impl<S, D, I, C, H, Req> Service<Req> for WarmupRouting<S, D, I, C, H>
+where
+    S: Service<Req, Error: Into<BoxError>>,
+    D: Service<Req, Response = S::Response, Error: Into<BoxError> + 'static> + Clone,
+    I: Inspector<Req>,
+    C: Classify<S::Response, D::Error>,
+    H: Hook<S::Response>,
+{
+    type Response = S::Response;
+    type Error = BoxError;
+    type Future = ResponseFuture<S::Future, D::Future, C, H>;
+
+    #[inline]
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.ready = None;
+        let may_need_shared = self.inspector.get().is_some_and(Inspect::picks_backend);
+        if self.router.main.is_uncapped()
+            && !may_need_shared
+            && ready!(self.dedicated.poll_ready(cx, &self.router)).is_some()
+        {
+            self.ready = Some(Backend::Dedicated);
+        } else {
+            ready!(self.inner.poll_ready(cx)).map_err(Into::into)?;
+            self.ready = Some(Backend::Shared);
+        }
+        Poll::Ready(Ok(()))
+    }
+
+    #[inline]
+    fn call(&mut self, request: Req) -> Self::Future {
+        let telemetry = &self.router.context().telemetry;
+        telemetry.misuse.check::<C, S::Response>(&telemetry.identity.name);
+        let route = self.dispatch(request);
+        ResponseFuture { route, classifier: self.classifier.clone(), hook: self.hook.clone() }
+    }
+}

@@ -1,0 +1,358 @@
+//! One warm-up in this process: the whole layer's, or one key's.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use fastrand::Rng;
+
+use super::{
+    Plan, Snapshot, Status,
+    change::Change,
+    health::Watch,
+    progress::Progress,
+    router::Context,
+    snapshot,
+    steering::Steering,
+    store::{Link, sync_in_background},
+    telemetry::Reported,
+};
+use crate::{Outcome, keyed::Evict, sync::Mutex};
+
+/// A request that is dropped after this long was probably timed out, and counts as a failure.
+const SLOW_CANCELLATION: Duration = Duration::from_secs(1);
+
+pub(super) struct Track {
+    pub(super) context: Arc<Context>,
+    pub(super) key: Option<Arc<str>>,
+    /// Whether every request goes dedicated, for `poll_ready` to read without the lock.
+    uncapped: AtomicBool,
+    state: Mutex<State>,
+}
+
+pub(super) struct State {
+    pub(super) steering: Steering,
+    pub(super) progress: Progress,
+    pub(super) plan: Arc<Plan>,
+    /// The wall time at `build()`, as this warm-up reckons it.
+    pub(super) origin: Duration,
+    /// Its tie to a store. With none, `progress` is the only copy.
+    pub(super) link: Option<Box<Link>>,
+    pub(super) shut_down: bool,
+    watch: Watch,
+    reported: Reported,
+}
+
+/// Quota that was charged for one request.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Charge {
+    units: u64,
+    at: Duration,
+    /// When the request was routed, on the layer's clock.
+    routed_at: Duration,
+    is_probe: bool,
+}
+
+impl Track {
+    pub(super) fn new(
+        context: Arc<Context>,
+        key: Option<Arc<str>>,
+        plan: Arc<Plan>,
+        rng: Rng,
+    ) -> Arc<Self> {
+        let now = context.origin + context.clock.now();
+        let state = State {
+            steering: Steering::new(rng, now),
+            progress: Progress::new(&plan, now),
+            origin: context.origin,
+            link: context.store_is_shared.map(|is_shared| Box::new(Link::new(is_shared))),
+            shut_down: false,
+            watch: Watch::default(),
+            reported: Reported::default(),
+            plan,
+        };
+        Arc::new(Self { context, key, uncapped: AtomicBool::new(false), state: Mutex::new(state) })
+    }
+
+    #[inline]
+    pub(super) fn is_uncapped(&self) -> bool {
+        self.uncapped.load(Relaxed)
+    }
+
+    /// Charges `cost` if the request is to go to the dedicated backend.
+    #[inline]
+    pub(super) fn route(self: &Arc<Self>, cost: u64, now: Duration) -> Option<Charge> {
+        self.access(|state| {
+            self.tick_if_due(state, now);
+            let won = state.steering.toss(cost, &self.context.controller);
+            state.try_charge(cost, won, now, &self.context)
+        })
+    }
+
+    /// Whether this track, as the parent of all keys, lets them send.
+    pub(super) fn admits_keys(self: &Arc<Self>, now: Duration) -> bool {
+        self.access(|state| {
+            self.tick_if_due(state, now);
+            state.is_live() && !state.progress.paused
+        })
+    }
+
+    /// Takes back a charge whose request went to shared after all.
+    pub(super) fn refund(self: &Arc<Self>, charge: Charge) {
+        self.access(|state| {
+            state.watch.next_probe_at = Duration::ZERO;
+            let back_in_hand =
+                state.link.as_mut().is_some_and(|link| link.put_back(charge.units, charge.at));
+            if !back_in_hand {
+                state.apply(
+                    Change::Refund { charged_at: charge.at, units: charge.units },
+                    &self.context,
+                );
+            }
+            state.reported.sent(&state.progress, state.unspent());
+        });
+    }
+
+    /// Notes how a charged request ended; `None` is a cancellation.
+    #[inline]
+    pub(super) fn finish(self: &Arc<Self>, charge: Charge, outcome: Option<Outcome>) {
+        let context = &*self.context;
+        let failed = match outcome {
+            Some(Outcome::Success) => Some(false),
+            Some(Outcome::Overload { .. }) => Some(true),
+            Some(Outcome::Ignore) => None,
+            None => (context.clock.now() >= charge.routed_at + SLOW_CANCELLATION).then_some(true),
+        };
+        let succeeded = if failed == Some(false) { charge.units } else { 0 };
+        let verdict = self.access(|state| {
+            state.apply(
+                Change::Sent { charged_at: charge.at, units: charge.units, succeeded },
+                context,
+            );
+            state.judge_health(charge.is_probe, failed, context)
+        });
+        if let Some(change) = verdict {
+            self.apply(change);
+        }
+    }
+
+    pub(super) fn apply(self: &Arc<Self>, change: Change) {
+        self.update(|state| state.apply(change, &self.context));
+    }
+
+    /// Changes the state as of now, and makes the steering and the telemetry follow.
+    pub(super) fn update<R>(self: &Arc<Self>, change: impl FnOnce(&mut State) -> R) -> R {
+        self.access(|state| self.change_now(state, change))
+    }
+
+    /// [`update`](Self::update), for an exchange, which must not start another.
+    pub(super) fn update_quietly<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
+        self.change_now(&mut self.state.lock(), change)
+    }
+
+    /// [`access`](Self::access), for an exchange.
+    pub(super) fn access_quietly<R>(&self, access: impl FnOnce(&mut State) -> R) -> R {
+        access(&mut self.state.lock())
+    }
+
+    fn change_now<R>(&self, state: &mut State, change: impl FnOnce(&mut State) -> R) -> R {
+        state.catch_up(self.context.clock.now(), &self.context);
+        let result = change(state);
+        self.steer(state);
+        result
+    }
+
+    pub(super) fn snapshot(self: &Arc<Self>) -> Snapshot {
+        let now = self.context.clock.now();
+        self.access(|state| {
+            self.tick_if_due(state, now);
+            let State { progress, plan, .. } = &*state;
+            let trouble = state.link.as_ref().and_then(|link| link.status());
+            let mut windows: Vec<_> = snapshot::windows(progress, state.unspent()).collect();
+            let since_tick = (state.origin + now).saturating_sub(progress.now);
+            windows.iter_mut().for_each(|it| it.ends_in = it.ends_in.saturating_sub(since_tick));
+            Snapshot {
+                stage: progress.stage,
+                stages: plan.stages().len(),
+                windows,
+                probability: state.probability(),
+                status: match trouble {
+                    _ if state.shut_down => Status::ShutDown,
+                    Some(status) => status,
+                    None => Status::of(progress, plan),
+                },
+            }
+        })
+    }
+
+    /// Locks the state, and afterwards starts an exchange with the store if one is wanted.
+    #[inline]
+    pub(super) fn access<R>(self: &Arc<Self>, access: impl FnOnce(&mut State) -> R) -> R {
+        let mut state = self.state.lock();
+        let result = access(&mut state);
+        if state.link.as_mut().is_some_and(|link| link.start_background_sync()) {
+            drop(state);
+            sync_in_background(self.clone());
+        }
+        result
+    }
+
+    #[inline]
+    fn tick_if_due(&self, state: &mut State, now: Duration) {
+        if state.origin + now >= state.steering.next_tick {
+            state.catch_up(now, &self.context);
+            self.steer(state);
+        }
+    }
+
+    fn steer(&self, state: &mut State) {
+        state.steering.steer(&state.progress, state.unspent(), &self.context.controller);
+        if let Some(link) = &state.link {
+            state.steering.next_tick = state.steering.next_tick.min(link.lease_expiry());
+        }
+        let is_open = state.is_live() && !state.progress.paused;
+        self.uncapped.store(is_open && state.progress.windows.is_empty(), Relaxed);
+        if state.is_live() {
+            let (unspent, probability) = (state.unspent(), state.probability());
+            let telemetry = &self.context.telemetry;
+            state.reported.catch_up(telemetry, self.key.as_deref(), &state.progress, &state.plan);
+            state.reported.sent(&state.progress, unspent);
+            state.reported.probability(probability);
+        }
+    }
+}
+
+impl State {
+    /// Whether the progress is real, not a stand-in until the store answers, and may be acted on.
+    #[inline]
+    fn is_live(&self) -> bool {
+        !self.shut_down && self.link.as_ref().is_none_or(|link| link.is_loaded())
+    }
+
+    #[inline]
+    fn unspent(&self) -> u64 {
+        self.link.as_ref().map_or(0, |link| link.unspent())
+    }
+
+    fn probability(&self) -> f64 {
+        let has_room = self.progress.remaining() > 0 || self.unspent() > 0;
+        let may_send = self.is_live() && !self.progress.is_stopped() && has_room;
+        if may_send { self.steering.probability } else { 0.0 }
+    }
+
+    pub(super) fn catch_up(&mut self, now: Duration, context: &Context) {
+        let now = self.origin + now;
+        let any_arrived = self.steering.has_arrivals();
+        let units = self.steering.measure(&self.progress, now);
+        if any_arrived {
+            self.apply(Change::Arrived(units), context);
+        }
+        self.progress.advance_to(now, &self.plan);
+        if let Some(refund) = self.link.as_mut().and_then(|link| link.pass_time(now)) {
+            self.apply(refund, context);
+        }
+    }
+
+    #[inline]
+    pub(super) fn apply(&mut self, change: Change, context: &Context) {
+        let was_met = self.progress.met;
+        self.progress.apply(change, &self.plan, &context.health);
+        if let Some(link) = &mut self.link {
+            link.record(self.progress.now, change, self.progress.met && !was_met);
+        }
+    }
+
+    /// Gives back the quota in hand, which was granted under conditions that no longer hold.
+    pub(super) fn return_lease(&mut self, context: &Context) {
+        if let Some(refund) = self.link.as_mut().and_then(|link| link.give_up_lease()) {
+            self.apply(refund, context);
+        }
+    }
+
+    pub(super) fn replace_plan(&mut self, plan: Arc<Plan>, context: &Context) {
+        self.return_lease(context);
+        self.progress.adopt(&plan, self.plan.stages().len());
+        self.plan = plan;
+        if let Some(link) = &mut self.link {
+            link.want_sync();
+        }
+    }
+
+    #[inline]
+    fn try_charge(
+        &mut self,
+        cost: u64,
+        won: bool,
+        now: Duration,
+        context: &Context,
+    ) -> Option<Charge> {
+        let is_owed = self.link.as_ref().is_some_and(|link| link.is_owed());
+        if !(won || is_owed) || !self.is_live() || self.progress.is_stopped() {
+            return None;
+        }
+        let is_probe = self.progress.rest.is_some();
+        if is_probe && now < self.watch.next_probe_at {
+            return None;
+        }
+        let on_pace = self.steering.is_on_pace(&self.progress);
+        let at = match &mut self.link {
+            _ if self.progress.windows.is_empty() => self.progress.started_at,
+            Some(link) => link.spend(cost, won, on_pace, &self.progress, &self.steering)?,
+            None if on_pace && cost <= self.progress.remaining() => {
+                self.progress.charge(cost);
+                self.progress.now
+            }
+            None => return None,
+        };
+        if is_probe {
+            self.watch.start_probe(now, &context.health);
+        }
+        self.reported.sent(&self.progress, self.unspent());
+        Some(Charge { units: cost, at, routed_at: now, is_probe })
+    }
+
+    /// The change of health, if any, that an outcome brings about.
+    #[inline]
+    fn judge_health(
+        &mut self,
+        was_probe: bool,
+        failed: Option<bool>,
+        context: &Context,
+    ) -> Option<Change> {
+        if was_probe {
+            self.watch.next_probe_at = Duration::ZERO;
+        }
+        let change = match (self.progress.rest.is_some(), was_probe, failed?) {
+            (false, _, failed) => {
+                self.watch.note(failed, &context.health).then_some(Change::Failing)
+            }
+            (true, true, true) => Some(Change::Failing),
+            (true, true, false) => self.watch.note_good_probe().then_some(Change::Recovered),
+            // It was sent before the rest began, which it has no more to say about.
+            (true, false, _) => None,
+        }?;
+        self.watch = Watch::default();
+        Some(change)
+    }
+}
+
+impl Evict for Track {
+    fn may_evict(self: &Arc<Self>) -> bool {
+        self.update(|state| {
+            state.return_lease(&self.context);
+            let State { progress, plan, link, .. } = state;
+            match link {
+                Some(link) => link.flush_for_eviction(),
+                None => {
+                    let is_unused = progress.windows.iter().all(|window| window.counted() == 0);
+                    let is_plain = !progress.met && !progress.paused && progress.rest.is_none();
+                    progress.stage == plan.first_stage && is_unused && is_plain
+                }
+            }
+        })
+    }
+}

@@ -1,0 +1,182 @@
+//! The account of one cap.
+
+use std::{collections::VecDeque, time::Duration};
+
+use super::{Cap, Windows};
+
+/// A stage is met when successes reach this many tenths of a cap.
+const MET_TENTHS: u64 = 9;
+
+/// A sliding window is counted in this many slices, and holds back about one slice's worth.
+pub(super) const SLICES: u32 = 48;
+
+/// How many whole `length`s fit in `span`, and how long they are together.
+pub(super) fn whole(span: Duration, length: Duration) -> (u64, Duration) {
+    let count = span.as_nanos() / length.as_nanos();
+    let rest = Duration::from_nanos((span.as_nanos() % length.as_nanos()) as u64);
+    (u64::try_from(count).unwrap_or(u64::MAX), span - rest)
+}
+
+/// How far demand falls behind an even flow, as a share of the cap. A sender that is quiet for
+/// half of each window has to be allowed half of the cap at once.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Lull {
+    pub(super) now: f64,
+    pub(super) peak: f64,
+    pub(super) previous_peak: f64,
+}
+
+impl Lull {
+    pub(super) fn lead(self) -> f64 {
+        self.peak.max(self.previous_peak)
+    }
+
+    fn grow(&mut self, share_of_window: f64) {
+        self.now = (self.now + share_of_window).min(1.0);
+        self.peak = self.peak.max(self.now);
+    }
+}
+
+/// What was used in each recent slice of time, oldest first. The last slice holds the present.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Slices {
+    pub(super) used: VecDeque<u64>,
+    total: u64,
+}
+
+impl Slices {
+    pub(super) fn new(used: impl IntoIterator<Item = u64>) -> Self {
+        let mut slices = Self { used: VecDeque::from([0; SLICES as usize + 1]), total: 0 };
+        used.into_iter().for_each(|used| slices.push(used));
+        slices
+    }
+
+    fn push(&mut self, used: u64) {
+        self.total =
+            self.total.saturating_sub(self.used.pop_front().unwrap_or(0)).saturating_add(used);
+        self.used.push_back(used);
+    }
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Window {
+    pub(super) cap: Cap,
+    pub(super) start: Duration,
+    /// Units sent in this window, or leased to a process that may yet send them.
+    pub(super) used: u64,
+    pub(super) succeeded: u64,
+    /// The same for the window before, if it was of this stage: answers can come after its end.
+    pub(super) previous_succeeded: Option<u64>,
+    pub(super) lull: Lull,
+    pub(super) slices: Option<Box<Slices>>,
+}
+
+impl Window {
+    /// The window of `cap` that takes over at `now` from the `old` ones, with what they have used.
+    pub(super) fn after(old: &[Self], cap: Cap, kind: Windows, now: Duration) -> Self {
+        // The shortest one that is at least as long has seen all that the new one must count.
+        let nearest = old.iter().find(|old| old.cap.window >= cap.window).or(old.last());
+        let same = nearest.filter(|old| old.cap.window == cap.window);
+        let slices = (kind == Windows::Sliding).then(|| {
+            let kept = same.and_then(|same| same.slices.clone());
+            kept.unwrap_or_else(|| Box::new(Slices::new(nearest.map(Self::counted))))
+        });
+        Self {
+            cap,
+            start: same.map_or(now, |same| same.start),
+            used: nearest.map_or(0, |old| old.used),
+            succeeded: 0,
+            previous_succeeded: None,
+            lull: nearest.map_or_else(Lull::default, |old| old.lull),
+            slices,
+        }
+    }
+
+    pub(super) fn end(&self) -> Duration {
+        self.start + self.cap.window
+    }
+
+    /// When the window, or its current slice, ends.
+    pub(super) fn next_boundary(&self, now: Duration) -> Duration {
+        match self.slices {
+            Some(_) => self.end().min(whole(now, self.slice()).1 + self.slice()),
+            None => self.end(),
+        }
+    }
+
+    /// What counts against the cap.
+    #[inline]
+    pub(super) fn counted(&self) -> u64 {
+        self.slices.as_ref().map_or(self.used, |slices| slices.total.max(self.used))
+    }
+
+    #[inline]
+    pub(super) fn remaining(&self) -> u64 {
+        self.cap.limit.saturating_sub(self.counted())
+    }
+
+    pub(super) fn pass_time(&mut self, mut from: Duration, to: Duration) {
+        let passed = self.slices_between(from, to).min(u64::from(SLICES) + 1);
+        if let Some(slices) = &mut self.slices {
+            (0..passed).for_each(|_| slices.push(0));
+        }
+        if to >= self.end() {
+            let (count, span) = whole(to - self.start, self.cap.window);
+            self.start += span;
+            self.lull.grow(self.start.saturating_sub(from).div_duration_f64(self.cap.window));
+            self.lull.previous_peak = std::mem::take(&mut self.lull.peak);
+            self.previous_succeeded = Some(if count == 1 { self.succeeded } else { 0 });
+            (self.used, self.succeeded, from) = (0, 0, self.start);
+        }
+        self.lull.grow(to.saturating_sub(from).div_duration_f64(self.cap.window));
+    }
+
+    pub(super) fn note_arrivals(&mut self, units: u64) {
+        self.lull.now = (self.lull.now - units as f64 / self.cap.limit as f64).max(0.0);
+    }
+
+    #[inline]
+    pub(super) fn charge(&mut self, units: u64) {
+        self.used += units;
+        if let Some(slices) = &mut self.slices {
+            slices.total += units;
+            slices.used[SLICES as usize] += units;
+        }
+    }
+
+    /// Undoes a charge that was made at `charged_at`, as far as it still counts.
+    pub(super) fn refund(&mut self, units: u64, charged_at: Duration, now: Duration) {
+        if charged_at >= self.start {
+            self.used = self.used.saturating_sub(units);
+        }
+        let age = self.slices_between(charged_at, now);
+        if let (Some(slices), Some(index)) = (&mut self.slices, u64::from(SLICES).checked_sub(age))
+        {
+            let refund = units.min(slices.used[index as usize]);
+            slices.used[index as usize] -= refund;
+            slices.total -= refund;
+        }
+    }
+
+    /// Counts successes toward the window in which they were charged. Returns whether it is met.
+    #[inline]
+    pub(super) fn succeed(&mut self, units: u64, charged_at: Duration) -> bool {
+        let count = if charged_at >= self.start {
+            Some(&mut self.succeeded)
+        } else {
+            self.previous_succeeded.as_mut().filter(|_| charged_at + self.cap.window >= self.start)
+        };
+        count.is_some_and(|count| {
+            *count = count.saturating_add(units);
+            count.saturating_mul(10) >= self.cap.limit * MET_TENTHS
+        })
+    }
+
+    fn slice(&self) -> Duration {
+        self.cap.window / SLICES + Duration::from_nanos(1)
+    }
+
+    fn slices_between(&self, from: Duration, to: Duration) -> u64 {
+        whole(to, self.slice()).0.saturating_sub(whole(from, self.slice()).0)
+    }
+}

@@ -1,0 +1,98 @@
+//! Real threads and real time. These assert counts and order, never speed.
+
+use std::time::Duration;
+
+use tokio::time::{sleep, timeout};
+use tower::{Layer, Service, ServiceExt};
+use tower_sluice::{
+    WarmupRoutingLayer,
+    concurrency::Handle,
+    warmup::{Controller, Gains, Plan, Stage},
+};
+
+use crate::{bucket::bucket, concurrency::fixed, support::*};
+
+/// So long that a thread which the system suspends doesn't lose its turn.
+const PATIENCE: Duration = HOUR;
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn a_thousand_clones_with_cancellations_and_a_shrinking_limit_keep_the_bound() {
+    async fn test(client: impl Client, backend: Backend, handle: Handle) {
+        let storm = async || {
+            let tasks = (0..1_000).map(|seed| {
+                let (client, mut rng) = (client.clone(), fastrand::Rng::with_seed(seed));
+                tokio::spawn(async move {
+                    for _ in 0..3 {
+                        let _ = timeout(ms(rng.u64(0..20)), send(&client, rng.u64(0..3))).await;
+                    }
+                    send(&client, 0).await
+                })
+            });
+            assert!(answers(tasks.collect()).await.iter().all(Result::is_ok));
+        };
+        let shrink = async {
+            for limit in (4..32).rev() {
+                sleep(ms(1)).await;
+                handle.set_bounds(limit, limit).unwrap();
+            }
+        };
+        tokio::join!(storm(), shrink);
+        let before = backend.count();
+        storm().await;
+        assert!(backend.peak() <= 32);
+        assert!(backend.calls()[before..].iter().all(|call| call.in_flight <= 4));
+        assert_eq!((handle.snapshot().in_flight, handle.snapshot().waiting), (0, 0));
+    }
+
+    let backend = || Backend::new(|call| (ms(call.request), true));
+    let (layer, inner) = (fixed(32).grace(PATIENCE).build().unwrap(), backend());
+    test(layer.layer(inner.clone()), inner, layer.handle()).await;
+    let (layer, inner) = (fixed(32).queue(2_000, PATIENCE).build().unwrap(), backend());
+    test(layer.layer(inner.clone()), inner, layer.handle()).await;
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn racing_threads_get_no_extra_credit() {
+    let (start, backend) = (tokio::time::Instant::now(), Backend::instant());
+    let client = bucket(20_000).max_wait(PATIENCE).build().unwrap().layer(backend.clone());
+    let loops = (0..8).map(|_| {
+        let client = client.clone();
+        tokio::spawn(async move {
+            for request in 0..499 {
+                send(&client, request).await?;
+            }
+            send(&client, 0).await
+        })
+    });
+    assert!(answers(loops.collect()).await.iter().all(Result::is_ok));
+    assert!(backend.count() as f64 <= 20_000.0 * start.elapsed().as_secs_f64() + 1.0);
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn waiters_on_many_threads_leave_in_strict_order() {
+    let backend = Backend::instant();
+    backend.set_ready(false);
+    let layer = bucket(200_000).max_wait(PATIENCE).grace(PATIENCE).build().unwrap();
+    let mut client = layer.layer(backend.clone());
+    let mut tasks = Vec::new();
+    for request in 0..5_000 {
+        tasks.push(tokio::spawn(client.ready().await.unwrap().call(request)));
+    }
+    backend.set_ready(true);
+    answers(tasks).await;
+    assert_eq!(backend.requests(), Vec::from_iter(0..5_000));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn no_controller_exceeds_the_cap_on_many_threads() {
+    let wide_open = Controller::classic(Gains::new(0.0, 0.0, 0.0, 100.0), HOUR);
+    for (controller, at_least) in [(wide_open, 1_000), (Controller::default(), 1)] {
+        let (dedicated, shared) = (Backend::instant(), Backend::instant());
+        let builder =
+            WarmupRoutingLayer::builder().controller(controller).dedicated(dedicated.clone());
+        let layer = builder.plan(Plan::new([Stage::per_day(1_000)]).unwrap()).build().unwrap();
+        send_all(&layer.layer(shared.clone()), 0..20_000).await;
+        assert!((at_least..=1_000).contains(&dedicated.count()));
+        assert_eq!(dedicated.count() + shared.count(), 20_000);
+    }
+}
