@@ -1,0 +1,192 @@
+//! Drives real axum servers on loopback through a hyper client, first bare and then through the
+//! layers, and prints what the servers counted.
+//!
+//! `cargo run --release --example demo`
+
+mod servers;
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use http::{Request, Response};
+use http_body_util::{BodyExt, Empty};
+use hyper::body::Incoming;
+use hyper_util::{
+    client::legacy::{Client, connect::HttpConnector},
+    rt::TokioExecutor,
+};
+use metrics_exporter_prometheus::PrometheusBuilder;
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep, timeout_at},
+};
+use tower::{BoxError, Layer, Service, ServiceExt};
+use tower_sluice::{
+    AdaptiveConcurrencyLimitLayer, LeakyBucketLayer, WarmupRoutingLayer,
+    warmup::{Plan, Stage},
+};
+
+use self::servers::{Behaviour, Server};
+
+const SECOND: Duration = Duration::from_secs(1);
+const RUN: Duration = Duration::from_secs(3);
+const CALLERS: usize = 64;
+
+type Body = Empty<Bytes>;
+
+#[tokio::main]
+async fn main() -> Result<(), BoxError> {
+    let exporter = PrometheusBuilder::new().install_recorder()?;
+    let mut table = Vec::new();
+
+    let small = Behaviour::Workers { workers: 4, service_time: Duration::from_millis(20) };
+    let limit = AdaptiveConcurrencyLimitLayer::builder().name("small").http().build()?;
+    table.push(run("4 workers, 20 ms", "bare", small, client()).await?);
+    table.push(run("4 workers, 20 ms", "adaptive limit", small, limit.layer(client())).await?);
+
+    let strict = Behaviour::RateLimit { per_second: 200.0, burst: 10.0 };
+    let bucket = LeakyBucketLayer::builder().name("strict").rate(195, SECOND).http().build()?;
+    table.push(run("429 above 200/s", "bare", strict, client()).await?);
+    table.push(run("429 above 200/s", "leaky bucket", strict, bucket.layer(client())).await?);
+
+    let stages = warm_up().await?;
+
+    println!(
+        "\nOur metrics, from the Prometheus exporter (quantiles other than 0.5 and 0.99 left out):\n"
+    );
+    let is_shown = |line: &&str| {
+        let is_kept_quantile = line.contains("\"0.5\"") || line.contains("\"0.99\"");
+        !line.is_empty()
+            && !line.starts_with('#')
+            && (!line.contains("quantile") || is_kept_quantile)
+    };
+    let rendered = exporter.render();
+    let mut lines: Vec<_> = rendered.lines().filter(is_shown).collect();
+    lines.sort_unstable();
+    println!("{}", lines.join("\n"));
+
+    println!("\nWhat the servers counted, with {CALLERS} callers:\n");
+    println!(
+        "{:<18} {:<15} {:>10} {:>9} {:>9} {:>9}",
+        "server", "client", "goodput/s", "p50 ms", "p99 ms", "refused"
+    );
+    println!("{}", table.join("\n"));
+    println!("\n{:<12} {:>6} {:>10} {:>8}", "warm-up", "cap", "dedicated", "shared");
+    println!("{}", stages.join("\n"));
+    Ok(())
+}
+
+fn client() -> Client<HttpConnector, Body> {
+    Client::builder(TokioExecutor::new()).build_http()
+}
+
+/// One row of the table.
+async fn run(
+    name: &str,
+    stack: &str,
+    behaviour: Behaviour,
+    client: impl HttpClient,
+) -> Result<String, BoxError> {
+    eprintln!("{name}: {stack} ...");
+    let server = Server::start(behaviour).await?;
+    drive(client, &server.uri, Duration::ZERO, Instant::now() + RUN).await?;
+    let counts = server.counts();
+    let goodput = counts.served.len() as f64 / RUN.as_secs_f64();
+    let [p50, p99] = [0.5, 0.99].map(|share| counts.latency(share).as_secs_f64() * 1e3);
+    Ok(format!(
+        "{name:<18} {stack:<15} {goodput:>10.0} {p50:>9.1} {p99:>9.1} {:>9}",
+        counts.refused
+    ))
+}
+
+/// Sends to a new backend, first directly and then by a plan. One row for each stage.
+async fn warm_up() -> Result<Vec<String>, BoxError> {
+    const WINDOW: Duration = Duration::from_secs(2);
+    const THINK_TIME: Duration = Duration::from_millis(50);
+    let fast = Behaviour::Workers { workers: CALLERS, service_time: Duration::from_millis(1) };
+    let row = |stage: &str, cap: &str, dedicated, shared| {
+        format!("{stage:<12} {cap:>6} {dedicated:>10} {shared:>8}")
+    };
+
+    eprintln!("a new backend: bare ...");
+    let cold = Server::start(fast).await?;
+    drive(client(), &cold.uri, THINK_TIME, Instant::now() + WINDOW).await?;
+    let mut rows = vec![row("bare", "-", cold.counts().served.len(), 0)];
+
+    eprintln!("a new backend: warm-up routing ...");
+    let (shared, dedicated) = (Server::start(fast).await?, Server::start(fast).await?);
+    let plan = Plan::exponential(Stage::per(100, WINDOW), 2.0, 4)?.min_stage_length(WINDOW);
+    let dedicated_uri = dedicated.uri.clone();
+    let to_dedicated = client().map_request(move |mut request: Request<Body>| {
+        *request.uri_mut() = dedicated_uri.clone();
+        request
+    });
+    let builder = WarmupRoutingLayer::builder().name("new-backend").plan(plan).http();
+    let warmup = builder.dedicated(to_dedicated).build()?;
+
+    let start = Instant::now();
+    let traffic = drive(warmup.layer(client()), &shared.uri, THINK_TIME, start + 5 * WINDOW);
+    let watch = async {
+        let mut snapshots = Vec::new();
+        for window in 0..5 {
+            tokio::time::sleep_until(start + WINDOW * window + WINDOW / 2).await;
+            snapshots.push(warmup.handle().snapshot());
+        }
+        Ok(snapshots)
+    };
+    let ((), snapshots) = tokio::try_join!(traffic, watch)?;
+    for (window, snapshot) in (0..).zip(snapshots) {
+        let span = start + WINDOW * window..start + WINDOW * (window + 1);
+        let (stage, cap) = match snapshot.windows.first() {
+            Some(window) => (format!("stage {}", snapshot.stage), window.cap.to_string()),
+            None => ("finished".into(), "-".into()),
+        };
+        rows.push(row(
+            &stage,
+            &cap,
+            dedicated.counts().arrived_in(&span),
+            shared.counts().arrived_in(&span),
+        ));
+    }
+    Ok(rows)
+}
+
+trait HttpClient:
+    Service<Request<Body>, Response = Response<Incoming>, Error: Into<BoxError>, Future: Send>
+    + Clone
+    + Send
+    + 'static
+{
+}
+
+impl<S> HttpClient for S where
+    S: Service<Request<Body>, Response = Response<Incoming>, Error: Into<BoxError>, Future: Send>
+        + Clone
+        + Send
+        + 'static
+{
+}
+
+/// Has each caller send one request after another until `end`.
+async fn drive(
+    client: impl HttpClient,
+    uri: &http::Uri,
+    think_time: Duration,
+    end: Instant,
+) -> Result<(), BoxError> {
+    let mut callers = JoinSet::new();
+    for caller in 0..CALLERS {
+        let (client, uri) = (client.clone(), uri.clone());
+        callers.spawn(timeout_at(end, async move {
+            sleep(think_time.mul_f64(caller as f64 / CALLERS as f64)).await;
+            while Instant::now() < end {
+                let request = Request::get(&uri).body(Body::new())?;
+                let response = client.clone().oneshot(request).await.map_err(Into::into)?;
+                response.into_body().collect().await?;
+                sleep(think_time).await;
+            }
+            Ok::<_, BoxError>(())
+        }));
+    }
+    callers.join_all().await.into_iter().flatten().collect()
+}

@@ -1,0 +1,102 @@
+//! axum servers on loopback that count what they see.
+
+use std::{
+    ops::Range,
+    sync::{Arc, Mutex},
+    time::Duration,
+};
+
+use axum::{Router, extract::State, routing::get};
+use http::{StatusCode, Uri};
+use tokio::{
+    net::TcpListener,
+    sync::Semaphore,
+    time::{Instant, sleep},
+};
+use tower::BoxError;
+
+#[derive(Clone, Copy)]
+pub enum Behaviour {
+    /// Requests queue, without bound, for one of a few workers.
+    Workers { workers: usize, service_time: Duration },
+    /// A token bucket, and 429 when it is empty.
+    RateLimit { per_second: f64, burst: f64 },
+}
+
+#[derive(Clone, Default)]
+pub struct Counts {
+    /// When each success arrived, and how long it spent in the server.
+    pub served: Vec<(Instant, Duration)>,
+    pub refused: usize,
+}
+
+impl Counts {
+    pub fn latency(&self, quantile: f64) -> Duration {
+        let mut latencies: Vec<_> = self.served.iter().map(|&(_, latency)| latency).collect();
+        latencies.sort_unstable();
+        latencies.get((latencies.len() as f64 * quantile) as usize).copied().unwrap_or_default()
+    }
+
+    pub fn arrived_in(&self, span: &Range<Instant>) -> usize {
+        self.served.iter().filter(|(arrived, _)| span.contains(arrived)).count()
+    }
+}
+
+struct Shared {
+    behaviour: Behaviour,
+    workers: Semaphore,
+    tokens: Mutex<(f64, Instant)>,
+    counts: Mutex<Counts>,
+}
+
+pub struct Server {
+    pub uri: Uri,
+    shared: Arc<Shared>,
+}
+
+impl Server {
+    pub async fn start(behaviour: Behaviour) -> Result<Self, BoxError> {
+        let (workers, tokens) = match behaviour {
+            Behaviour::Workers { workers, .. } => (workers, 0.0),
+            Behaviour::RateLimit { burst, .. } => (0, burst),
+        };
+        let shared = Arc::new(Shared {
+            behaviour,
+            workers: Semaphore::new(workers),
+            tokens: Mutex::new((tokens, Instant::now())),
+            counts: Mutex::default(),
+        });
+        let listener = TcpListener::bind("127.0.0.1:0").await?;
+        let uri = format!("http://{}/", listener.local_addr()?).parse()?;
+        let app = Router::new().route("/", get(serve)).with_state(shared.clone());
+        tokio::spawn(axum::serve(listener, app).into_future());
+        Ok(Self { uri, shared })
+    }
+
+    pub fn counts(&self) -> Counts {
+        self.shared.counts.lock().unwrap().clone()
+    }
+}
+
+async fn serve(State(server): State<Arc<Shared>>) -> StatusCode {
+    let arrived = Instant::now();
+    match server.behaviour {
+        Behaviour::Workers { service_time, .. } => {
+            let _worker = server.workers.acquire().await;
+            sleep(service_time).await;
+        }
+        Behaviour::RateLimit { per_second, burst } => {
+            let (tokens, filled_at) = &mut *server.tokens.lock().unwrap();
+            let now = Instant::now();
+            *tokens = burst.min(*tokens + (now - *filled_at).as_secs_f64() * per_second);
+            *filled_at = now;
+            if *tokens < 1.0 {
+                server.counts.lock().unwrap().refused += 1;
+                return StatusCode::TOO_MANY_REQUESTS;
+            }
+            *tokens -= 1.0;
+        }
+    }
+    server.counts.lock().unwrap().served.push((arrived, arrived.elapsed()));
+    StatusCode::OK
+}
