@@ -1,14 +1,23 @@
 //! The one clock. Inside the crate, a point in time is the `Duration` since a layer was built.
 
-use std::time::Duration;
+use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use tokio::time::Instant;
+
+use crate::InvalidSetting;
 
 /// The longest period or window that a setting may name. It keeps all time arithmetic in range.
 pub(crate) const LONGEST_SPAN: Duration = Duration::from_secs(100 * 365 * 86_400);
 
 /// A time that never comes.
 pub(crate) const NEVER: Duration = Duration::MAX;
+
+/// The wall time at `build()`, from the Unix epoch: the user's, or else the system's.
+pub(crate) fn wall_origin(wall_time: Option<SystemTime>) -> Result<Duration, InvalidSetting> {
+    let time = wall_time.unwrap_or_else(SystemTime::now);
+    let origin = time.duration_since(UNIX_EPOCH).ok().filter(|&it| it <= 3 * LONGEST_SPAN);
+    origin.ok_or_else(|| InvalidSetting::new("wall_time", time, "from 1970 to 2269"))
+}
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Clock {

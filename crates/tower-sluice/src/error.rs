@@ -24,6 +24,11 @@ impl InvalidSetting {
         Self { setting: setting.into(), value: format!("{value:?}"), allowed: allowed.to_string() }
     }
 
+    #[cfg(feature = "serde")]
+    pub(crate) fn renamed(self, setting: &str) -> Self {
+        Self { setting: setting.into(), ..self }
+    }
+
     /// The name of the setting.
     pub fn setting(&self) -> &str {
         &self.setting

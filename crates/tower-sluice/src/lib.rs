@@ -38,8 +38,12 @@
 //! |---|---|
 //! | `http` | `.http()` on the builders: a classifier for `http::Response` |
 //! | `hyper` | `http`, and the errors of hyper and hyper-util's client |
+//! | `serde` | Config structs for the builders, plans from files, and Vector's `request` block |
+//! | `file-store` | `serde`, and a file that keeps a warm-up's progress across restarts |
 
 pub mod concurrency;
+#[cfg(feature = "serde")]
+pub mod config;
 #[cfg(feature = "http")]
 pub mod http;
 pub mod leaky_bucket;

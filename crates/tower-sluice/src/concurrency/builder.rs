@@ -1,18 +1,22 @@
 //! The builder.
 
-use std::{fmt::Display, sync::Arc, time::Duration};
+use std::{
+    fmt::Display,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 use tokio::time::Instant;
 
 use super::{
-    AdaptiveConcurrencyLimitLayer, Aimd, Algorithm, Handle, UntilResponse,
+    AdaptiveConcurrencyLimitLayer, Algorithm, Auto, Handle, UntilResponse,
     control::Bounds,
     gate::{Blueprint, MakeAlgorithm},
     telemetry::Telemetry,
 };
 use crate::{
     Backpressure, DefaultClassifier, Inspect, InvalidSetting, Queue,
-    clock::Clock,
+    clock::{Clock, wall_origin},
     error::require,
     keyed::{KeySettings, key_methods},
     macros::debug_fields,
@@ -44,6 +48,7 @@ struct Settings {
     max: Option<usize>,
     queue: Option<QueueLimits>,
     grace: Duration,
+    wall_time: Option<SystemTime>,
 }
 
 fn copies_of(algorithm: impl Algorithm + Clone) -> MakeAlgorithm {
@@ -56,12 +61,13 @@ impl Builder {
         let settings = Settings {
             identity: Identity::default(),
             keys: KeySettings::default(),
-            algorithm: copies_of(Aimd::default()),
+            algorithm: copies_of(Auto::default()),
             initial: None,
             min: 1,
             max: None,
             queue: None,
             grace: DEFAULT_GRACE,
+            wall_time: None,
         };
         Self { settings, mode: Backpressure, classifier: DefaultClassifier, hold: UntilResponse }
     }
@@ -69,8 +75,9 @@ impl Builder {
 
 impl<M, C, H> Builder<M, C, H> {
     identity_methods!();
+    key_methods!();
 
-    /// What decides the limit. Each key gets a clone. Default: [`Aimd`].
+    /// What decides the limit. Each key gets a clone. Default: [`Auto`].
     pub fn algorithm(mut self, algorithm: impl Algorithm + Clone) -> Self {
         self.settings.algorithm = copies_of(algorithm);
         self
@@ -88,7 +95,7 @@ impl<M, C, H> Builder<M, C, H> {
         self
     }
 
-    /// The highest limit, up to 1,000,000. Default: 1,000, or 200 for [`Aimd`].
+    /// The highest limit, up to 1,000,000. Default: 1,000, or 200 for [`Aimd`](super::Aimd).
     pub fn max_concurrency_limit(mut self, max: usize) -> Self {
         self.settings.max = Some(max);
         self
@@ -99,6 +106,14 @@ impl<M, C, H> Builder<M, C, H> {
     /// Its holder is sure of at least half of that.
     pub fn grace(mut self, grace: Duration) -> Self {
         self.settings.grace = grace;
+        self
+    }
+
+    /// The wall time at `build()`, in place of the system's. It moves on with tokio's clock.
+    ///
+    /// [`Auto`] schedules its probes by it, so a test that must repeat exactly should set it.
+    pub fn wall_time(mut self, time: SystemTime) -> Self {
+        self.settings.wall_time = Some(time);
         self
     }
 
@@ -132,6 +147,11 @@ impl<M, C, H> Builder<M, C, H> {
         self.map_mode(Mode::into_queue)
     }
 
+    #[cfg(feature = "serde")]
+    pub(crate) fn queue_mut(&mut self) -> Option<&mut QueueLimits> {
+        self.settings.queue.as_mut()
+    }
+
     fn map_mode<M2>(self, map: impl FnOnce(M) -> M2) -> Builder<M2, C, H> {
         let Self { settings, mode, classifier, hold } = self;
         Builder { settings, mode: map(mode), classifier, hold }
@@ -140,7 +160,8 @@ impl<M, C, H> Builder<M, C, H> {
     /// Checks the settings and makes the layer's state.
     pub fn build(self) -> Result<AdaptiveConcurrencyLimitLayer<M, C, H>, InvalidSetting> {
         let Self { settings, mode, classifier, hold } = self;
-        let Settings { identity, keys, algorithm, initial, min, max, queue, grace } = settings;
+        let Settings { identity, keys, algorithm, initial, min, max, queue, grace, wall_time } =
+            settings;
         identity.validate()?;
         keys.validate()?;
         validate_grace(grace)?;
@@ -153,6 +174,7 @@ impl<M, C, H> Builder<M, C, H> {
         }
         let blueprint = Blueprint {
             clock: Clock::start(),
+            wall_origin: wall_origin(wall_time)?,
             initial: initial.unwrap_or_else(|| prototype.initial_limit()),
             algorithm,
             bounds,
@@ -192,6 +214,4 @@ impl<I, C, H> Builder<Queue<I>, C, H> {
     {
         self.map_mode(|mode| Queue(mode.0.to_inspect().and_deadline(deadline)))
     }
-
-    key_methods!();
 }

@@ -15,6 +15,7 @@ pub(super) struct Bounds {
 #[derive(Debug)]
 pub struct Control {
     pub(super) now: Duration,
+    wall_origin: Duration,
     pub(super) in_flight: usize,
     pub(super) waiting: usize,
     pub(super) started: u64,
@@ -28,8 +29,9 @@ pub struct Control {
 }
 
 impl Control {
-    pub(super) fn new(limit: usize, bounds: Bounds) -> Self {
+    pub(super) fn new(limit: usize, bounds: Bounds, wall_origin: Duration) -> Self {
         Self {
+            wall_origin,
             now: Duration::ZERO,
             in_flight: 0,
             waiting: 0,
@@ -47,6 +49,11 @@ impl Control {
     /// The time since the layer was built. It never goes back.
     pub fn now(&self) -> Duration {
         self.now
+    }
+
+    /// The time since the Unix epoch, by which clients on different machines can act together.
+    pub fn wall_time(&self) -> Duration {
+        self.wall_origin + self.now
     }
 
     /// The number of requests in flight.

@@ -26,6 +26,7 @@ pub(super) type MakeAlgorithm = Arc<dyn Fn() -> Box<dyn Algorithm> + Send + Sync
 #[derive(Clone)]
 pub(crate) struct Blueprint {
     pub(super) clock: Clock,
+    pub(super) wall_origin: Duration,
     pub(super) algorithm: MakeAlgorithm,
     pub(super) initial: usize,
     pub(super) bounds: Bounds,
@@ -132,7 +133,7 @@ impl Gate for ConcurrencyGate {
             Some(key) => Arc::new(Telemetry::new(blueprint.telemetry.identity.with("key", key))),
             None => blueprint.telemetry.clone(),
         };
-        let control = Control::new(blueprint.initial, blueprint.bounds);
+        let control = Control::new(blueprint.initial, blueprint.bounds, blueprint.wall_origin);
         let gate = Self {
             reported: Reported::new(telemetry.clone()),
             control,

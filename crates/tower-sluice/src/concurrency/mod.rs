@@ -16,10 +16,11 @@
 //! # Ok(()) }
 //! ```
 //!
-//! An [`Algorithm`] decides the limit: [`Aimd`], [`Fixed`], or your own.
+//! An [`Algorithm`] decides the limit: [`Auto`] by default, [`Aimd`], [`Fixed`], or your own.
 
 mod aimd;
 mod algorithm;
+mod auto;
 mod builder;
 mod control;
 mod fixed;
@@ -34,6 +35,7 @@ mod telemetry;
 pub use self::{
     aimd::Aimd,
     algorithm::{Algorithm, Reason, Round, Sample},
+    auto::Auto,
     builder::Builder,
     control::Control,
     fixed::Fixed,

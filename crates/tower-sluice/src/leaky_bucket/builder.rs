@@ -62,6 +62,7 @@ impl Builder {
 
 impl<M, C> Builder<M, C> {
     identity_methods!();
+    key_methods!();
 
     /// Allows `quota` requests, or units of cost, per `period`, evenly spaced.
     ///
@@ -117,6 +118,11 @@ impl<M, C> Builder<M, C> {
     pub fn max_pause(mut self, max_pause: Duration) -> Self {
         self.settings.max_pause = max_pause;
         self
+    }
+
+    #[cfg(feature = "serde")]
+    pub(crate) fn shape_mut(&mut self) -> &mut Shape {
+        &mut self.settings.shape
     }
 
     fn map_mode<M2>(self, map: impl FnOnce(M) -> M2) -> Builder<M2, C> {
@@ -216,6 +222,4 @@ impl<I, C> Builder<Queue<I>, C> {
     {
         self.map_mode(|mode| Queue(mode.0.to_inspect().and_deadline(deadline)))
     }
-
-    key_methods!();
 }

@@ -21,10 +21,10 @@ const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(10);
 
 /// The settings that a handle can change.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Shape {
-    pub(super) rates: Vec<Rate>,
-    pub(super) capacity: Option<usize>,
-    pub(super) max_wait: Option<Duration>,
+pub(crate) struct Shape {
+    pub(crate) rates: Vec<Rate>,
+    pub(crate) capacity: Option<usize>,
+    pub(crate) max_wait: Option<Duration>,
     pub(super) has_costs: bool,
     pub(super) backpressure: bool,
 }

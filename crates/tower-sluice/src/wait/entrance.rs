@@ -2,7 +2,10 @@
 
 use std::{
     mem,
-    sync::Arc,
+    sync::{
+        Arc,
+        atomic::{AtomicU32, Ordering::Relaxed},
+    },
     task::{Context, Poll, ready},
     time::Duration,
 };
@@ -37,11 +40,13 @@ pub(super) enum Readiness<G: Gate> {
 pub(crate) struct Entrance<G: Gate> {
     pub(crate) limiters: Arc<Limiters<G>>,
     pub(super) readiness: Readiness<G>,
+    pub(super) origin: u32,
 }
 
 impl<G: Gate> Entrance<G> {
     pub(crate) fn new(limiters: Arc<Limiters<G>>) -> Self {
-        Self { limiters, readiness: Readiness::Idle }
+        static NEXT_ORIGIN: AtomicU32 = AtomicU32::new(0);
+        Self { limiters, readiness: Readiness::Idle, origin: NEXT_ORIGIN.fetch_add(1, Relaxed) }
     }
 
     /// `poll_ready` in back-pressure mode.
@@ -92,7 +97,9 @@ impl<G: Gate> Entrance<G> {
             let asked_inner = matches!(self.readiness, Readiness::Promised { .. });
             self.give_up();
             let limiter = self.limiters.main();
-            let Ok(Some(key)) = limiter.join(Arrival { cost: 1, deadline: NEVER }, false) else {
+            let Ok(Some(key)) =
+                limiter.join(Arrival { cost: 1, deadline: NEVER, origin: self.origin }, false)
+            else {
                 unreachable!("a line with no limits refuses nobody");
             };
             self.readiness = Readiness::Waiting(Waiter::new(limiter.clone(), key, asked_inner));
@@ -128,7 +135,7 @@ impl<G: Gate> Entrance<G> {
 /// A clone has no turn and no place in the line.
 impl<G: Gate> Clone for Entrance<G> {
     fn clone(&self) -> Self {
-        Self::new(self.limiters.clone())
+        Self { limiters: self.limiters.clone(), readiness: Readiness::Idle, origin: self.origin }
     }
 }
 

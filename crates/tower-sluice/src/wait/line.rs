@@ -217,6 +217,10 @@ impl<G: Gate> Line<G> {
 
         let (arrival, since) = (self.list[*key].arrival, self.list[*key].since);
         if self.list[*key].status() == Status::Lapsed {
+            if inner == Inner::Pending && self.limits.is_none() {
+                // It has no use for a turn until its inner service wakes it.
+                return Step::Parked;
+            }
             self.leave(*key);
             match self.join(arrival, since, door) {
                 Ok(rejoined) => *key = rejoined,

@@ -45,6 +45,8 @@ pub(super) struct Arrival {
     pub(super) cost: u64,
     /// The request's own deadline.
     pub(super) deadline: Duration,
+    /// The same for all clones of one service, and so for all that have the same inner service.
+    pub(super) origin: u32,
 }
 
 #[derive(Debug)]
@@ -95,6 +97,8 @@ pub(super) struct List {
     nodes: Slab<Node>,
     /// No node in the list expires later.
     latest_expiry: Duration,
+    /// Whether services of more than one origin have joined since the list was last empty.
+    pub(super) is_mixed: bool,
     /// The expiries that `first_queued` doesn't speak for: out of order, or stalled on a turn.
     expiries: BTreeSet<(Duration, Key)>,
     /// Nodes whose inner service is ready, and may hold something that the head needs.
@@ -138,6 +142,9 @@ impl List {
     }
 
     pub(super) fn push(&mut self, arrival: Arrival, since: Duration, expires: Duration) -> Key {
+        self.is_mixed = self
+            .tail
+            .is_some_and(|tail| self.is_mixed || self[tail].arrival.origin != arrival.origin);
         let key = Key(self.nodes.insert(Node {
             arrival,
             since,

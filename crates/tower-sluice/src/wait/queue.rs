@@ -55,6 +55,7 @@ impl<G: Gate> Entrance<G> {
         let limiter = keyed.as_ref().unwrap_or_else(|| self.limiters.main());
         let deadline = inspect.and_then(|it| it.deadline(&request));
         let arrival = Arrival {
+            origin: self.origin,
             cost: inspect.map_or(1, |it| it.cost(&request)),
             deadline: deadline.map_or(NEVER, |deadline| limiter.clock.time_of(deadline)),
         };

@@ -182,8 +182,14 @@ impl<G: Gate> Line<G> {
 
         let before = self.list.len();
         self.for_each_from(self.list.head(), self.list.offered().requests as usize, |line, key| {
-            // One that waits for its inner service has to show that it is still being polled.
-            if !line.lapse_if_silent(key) && line.list[key].inner() == Inner::Pending {
+            if line.lapse_if_silent(key) || line.list[key].inner() != Inner::Pending {
+                return;
+            }
+            if line.list.is_mixed && line.limits().is_none() {
+                // Others may wrap a service that is ready, and no timeout would ever let them by.
+                line.dismiss(key, Status::Lapsed);
+            } else {
+                // It waits for its inner service, and has to show that it is still being polled.
                 line.call(key);
             }
         });

@@ -1,10 +1,6 @@
 //! The builder.
 
-use std::{
-    fmt::Display,
-    sync::Arc,
-    time::{SystemTime, UNIX_EPOCH},
-};
+use std::{fmt::Display, sync::Arc, time::SystemTime};
 
 use fastrand::Rng;
 
@@ -16,7 +12,7 @@ use super::{
 };
 use crate::{
     AnyRequest, DefaultClassifier, Inspect, InvalidSetting,
-    clock::{Clock, LONGEST_SPAN},
+    clock::{Clock, wall_origin},
     keyed::{KeySettings, key_methods},
     macros::debug_fields,
     request::Inspector,
@@ -195,12 +191,9 @@ impl<D, I, C, H> Builder<D, I, C, H> {
         plan.validate()?;
         controller.validate()?;
         health.validate()?;
-        let wall_time = wall_time.unwrap_or_else(SystemTime::now);
-        let origin = wall_time.duration_since(UNIX_EPOCH).ok().filter(|&it| it <= 3 * LONGEST_SPAN);
         let context = Context {
             clock: Clock::start(),
-            origin: origin
-                .ok_or_else(|| InvalidSetting::new("wall_time", wall_time, "from 1970 to 2269"))?,
+            origin: wall_origin(wall_time)?,
             controller,
             health,
             telemetry: Telemetry::new(identity, keys.label),

@@ -31,8 +31,13 @@ pub(super) enum Change {
     Failing,
     Recovered,
     Pause(bool),
-    /// Any stage past the last ends the plan.
-    SetStage(usize),
+    StandStill,
+    /// The pace finds the right stage if the plan has been replaced by the time this applies.
+    SetStage {
+        stage: usize,
+        pace: f64,
+    },
+    Finish,
 }
 
 impl Change {
@@ -49,6 +54,11 @@ impl Change {
             ) if *charged_at == at => {
                 *units = units.saturating_add(more);
                 *succeeded = succeeded.saturating_add(more_succeeded);
+            }
+            (Self::Refund { charged_at, units }, Self::Refund { charged_at: at, units: more })
+                if *charged_at == at =>
+            {
+                *units = units.saturating_add(more);
             }
             _ => return false,
         }
@@ -90,7 +100,11 @@ impl Progress {
             Change::Failing => self.note_failing(plan, health),
             Change::Recovered => drop(self.rest.take_if(|rest| rest.until <= self.now)),
             Change::Pause(paused) => self.paused = paused,
-            Change::SetStage(stage) => self.jump_to(stage, plan),
+            Change::StandStill => self.dormant = true,
+            Change::SetStage { stage, pace } => {
+                self.jump_to(plan.stage_matching(pace, stage), plan)
+            }
+            Change::Finish => self.jump_to(plan.stages().len(), plan),
         }
     }
 

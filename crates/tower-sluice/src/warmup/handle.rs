@@ -5,7 +5,7 @@ use std::{fmt::Display, sync::Arc};
 use tokio::task::JoinSet;
 
 use super::{
-    Plan, Signal, Snapshot,
+    Cap, Plan, Signal, Snapshot,
     change::Change,
     router::Router,
     store::{StoreError, sync},
@@ -51,10 +51,10 @@ impl Handle {
 
     /// Sends all traffic to shared, and holds the stage. On the layer's handle it stops every key.
     pub fn pause(&self) {
-        self.track.update(|state| {
-            state.return_lease(&self.track.context);
-            state.apply(Change::Pause(true), &self.track.context);
-        });
+        for track in self.tracks() {
+            let is_own = Arc::ptr_eq(&track, &self.track);
+            track.command(if is_own { Change::Pause(true) } else { Change::StandStill });
+        }
     }
 
     /// Ends a pause, at the same stage.
@@ -66,14 +66,15 @@ impl Handle {
     ///
     /// On the layer's handle, it applies to the keys that are in memory.
     pub fn set_stage(&self, stage: usize) -> Result<(), InvalidSetting> {
-        self.track.access(|state| state.plan.check_stage("stage", stage))?;
-        self.jump_to(stage);
+        let plan = self.track.access(|state| state.plan.clone());
+        plan.check_stage("stage", stage)?;
+        self.apply_to_all(Change::SetStage { stage, pace: Cap::pace(plan.caps(stage)) });
         Ok(())
     }
 
     /// Ends the plan now, with its [`Ending`](super::Ending).
     pub fn finish(&self) {
-        self.jump_to(usize::MAX);
+        self.apply_to_all(Change::Finish);
     }
 
     /// Carries on under another plan, for the whole layer.
@@ -135,13 +136,8 @@ impl Handle {
         Ok(())
     }
 
-    fn jump_to(&self, stage: usize) {
-        for track in self.tracks() {
-            track.update(|state| {
-                state.return_lease(&track.context);
-                state.apply(Change::SetStage(stage), &track.context);
-            });
-        }
+    fn apply_to_all(&self, change: Change) {
+        self.tracks().iter().for_each(|track| track.command(change));
     }
 
     /// This handle's track, and for the layer's handle those of the keys.

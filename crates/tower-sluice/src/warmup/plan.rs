@@ -61,8 +61,8 @@ pub struct Plan {
     pub(super) windows: Windows,
     pub(super) ending: Ending,
     pub(super) first_stage: usize,
-    pub(super) idle_spell: Duration,
-    pub(super) idle_stages: usize,
+    pub(crate) idle_spell: Duration,
+    pub(crate) idle_stages: usize,
     pub(super) revision: u64,
 }
 
@@ -143,7 +143,7 @@ impl Plan {
         *self == Self { first_stage: self.first_stage, revision: self.revision, ..other.clone() }
     }
 
-    pub(super) fn validate(&self) -> Result<(), InvalidSetting> {
+    pub(crate) fn validate(&self) -> Result<(), InvalidSetting> {
         self.check_stage("start_at", self.first_stage)?;
         require(!self.idle_spell.is_zero(), "step_back_when_idle", self.idle_spell, "longer than 0")
     }
@@ -164,14 +164,13 @@ impl Plan {
         Some(self.stages.get(stage)?.min_length.unwrap_or(self.min_stage_length))
     }
 
-    /// The stage that best matches `caps`, which another plan had at `stage`.
-    pub(super) fn stage_matching(&self, caps: &[Cap], stage: usize) -> usize {
-        let pace = |caps: &[Cap]| caps.iter().map(|cap| cap.per_second()).fold(f64::MAX, f64::min);
-        if self.stages.get(stage).is_some_and(|same| same.caps() == caps) {
+    /// The stage that best matches one that had the number `stage`, and this `pace`, in some plan.
+    pub(super) fn stage_matching(&self, pace: f64, stage: usize) -> usize {
+        let pace_of = |stage: &Stage| Cap::pace(stage.caps());
+        if self.stages.get(stage).is_some_and(|same| pace_of(same) == pace) {
             return stage;
         }
-        let no_faster = self.stages.iter().take_while(|other| pace(other.caps()) <= pace(caps));
-        no_faster.count().saturating_sub(1)
+        self.stages.iter().take_while(|other| pace_of(other) <= pace).count().saturating_sub(1)
     }
 }
 

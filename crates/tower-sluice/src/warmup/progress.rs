@@ -32,7 +32,8 @@ pub(super) struct Progress {
     pub(super) rest: Option<Rest>,
     pub(super) signals: Signals,
     pub(super) last_use: LastUse,
-    /// It has stepped back for being idle, and the calendar stands still until the next send.
+    /// The stage is held until the next send: it stepped back for being idle, or it is a key's and
+    /// the whole layer was paused.
     pub(super) dormant: bool,
     /// The days of this stage that had traffic, and when the latest of them ends.
     pub(super) active_days: u32,
@@ -129,7 +130,7 @@ impl Progress {
         let stage = if self.stage >= old_stages {
             plan.stages().len()
         } else {
-            plan.stage_matching(&caps, self.stage)
+            plan.stage_matching(Cap::pace(&caps), self.stage)
         };
         let is_sliding = plan.windows == Windows::Sliding;
         let same_kind = self.windows.iter().all(|window| window.slices.is_some() == is_sliding);

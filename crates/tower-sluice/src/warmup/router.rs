@@ -91,8 +91,12 @@ impl Router {
         match inspect.and_then(|it| it.with_key(request, |key| self.track_for(key))) {
             None => self.main.route(cost, now).map(|charge| Ticket::new(self.main.clone(), charge)),
             Some(track) => {
-                let admitted = self.main.admits_keys(now);
-                let track = track.filter(|_| admitted)?;
+                let is_paused = self.main.is_paused(now);
+                let track = track?;
+                if is_paused? {
+                    track.stand_still();
+                    return None;
+                }
                 track.route(cost, now).map(|charge| Ticket::new(track, charge))
             }
         }

@@ -117,6 +117,10 @@ impl<S, D, I, C, H> WarmupRouting<S, D, I, C, H> {
                 telemetry.routed(Backend::Dedicated);
                 return Route::Dedicated { future: dedicated.call(request), ticket: Some(ticket) };
             }
+            if dedicated.is_pending() {
+                // Nobody will poll it again in time, so it must not keep a place in any line.
+                self.dedicated.live = self.dedicated.live.clone();
+            }
             ticket.refund();
         }
 

@@ -21,6 +21,11 @@ pub struct Cap {
 }
 
 impl Cap {
+    /// The units a second that all of `caps` allow in the long run.
+    pub(super) fn pace(caps: &[Self]) -> f64 {
+        caps.iter().map(|cap| cap.per_second()).fold(f64::MAX, f64::min)
+    }
+
     pub(super) fn per_second(self) -> f64 {
         self.limit as f64 / self.window.as_secs_f64()
     }
@@ -76,6 +81,14 @@ impl Stage {
     /// The caps, shortest window first.
     pub fn caps(&self) -> &[Cap] {
         &self.caps
+    }
+
+    /// The stage with these limits and windows, if there are any.
+    #[cfg(feature = "serde")]
+    pub(crate) fn of(caps: impl IntoIterator<Item = (u64, Duration)>) -> Option<Self> {
+        let mut caps = caps.into_iter();
+        let first = caps.next().map(|(limit, window)| Self::per(limit, window))?;
+        Some(caps.fold(first, |stage, (limit, window)| stage.and_per(limit, window)))
     }
 
     pub(super) fn scaled(&self, factor: f64) -> Self {

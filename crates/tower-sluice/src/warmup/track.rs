@@ -93,12 +93,26 @@ impl Track {
         })
     }
 
-    /// Whether this track, as the parent of all keys, lets them send.
-    pub(super) fn admits_keys(self: &Arc<Self>, now: Duration) -> bool {
+    /// `None` if that isn't known, or no longer matters. The main track's pause stops all keys.
+    pub(super) fn is_paused(self: &Arc<Self>, now: Duration) -> Option<bool> {
         self.access(|state| {
             self.tick_if_due(state, now);
-            state.is_live() && !state.progress.paused
+            state.is_live().then_some(state.progress.paused)
         })
+    }
+
+    pub(super) fn stand_still(self: &Arc<Self>) {
+        if !self.access(|state| state.progress.dormant) {
+            self.command(Change::StandStill);
+        }
+    }
+
+    /// Applies a change after which the quota in hand may no longer be spent.
+    pub(super) fn command(self: &Arc<Self>, change: Change) {
+        self.update(|state| {
+            state.return_lease(&self.context);
+            state.apply(change, &self.context);
+        });
     }
 
     /// Takes back a charge whose request went to shared after all.
@@ -215,7 +229,7 @@ impl Track {
             state.steering.next_tick = state.steering.next_tick.min(link.lease_expiry());
         }
         let is_open = state.is_live() && !state.progress.paused;
-        self.uncapped.store(is_open && state.progress.windows.is_empty(), Relaxed);
+        self.uncapped.store(is_open && state.is_uncapped(), Relaxed);
         if state.is_live() {
             let (unspent, probability) = (state.unspent(), state.probability());
             let telemetry = &self.context.telemetry;
@@ -231,6 +245,13 @@ impl State {
     #[inline]
     fn is_live(&self) -> bool {
         !self.shut_down && self.link.as_ref().is_none_or(|link| link.is_loaded())
+    }
+
+    /// In a fleet, the plan has ended only when the store says so: another process may have held it.
+    #[inline]
+    fn is_uncapped(&self) -> bool {
+        self.progress.windows.is_empty()
+            && self.link.as_ref().is_none_or(|link| link.may_be_uncapped())
     }
 
     #[inline]
@@ -298,9 +319,9 @@ impl State {
         if is_probe && now < self.watch.next_probe_at {
             return None;
         }
-        let on_pace = self.steering.is_on_pace(&self.progress);
+        let (on_pace, is_uncapped) = (self.steering.is_on_pace(&self.progress), self.is_uncapped());
         let at = match &mut self.link {
-            _ if self.progress.windows.is_empty() => self.progress.started_at,
+            _ if is_uncapped => self.progress.started_at,
             Some(link) => link.spend(cost, won, on_pace, &self.progress, &self.steering)?,
             None if on_pace && cost <= self.progress.remaining() => {
                 self.progress.charge(cost);

@@ -36,6 +36,14 @@ pub(super) struct Lease {
     pub(super) expires: Duration,
 }
 
+/// The last record that this process wrote.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Seen {
+    pub(super) id: u64,
+    pub(super) writes: u64,
+    pub(super) is_uncapped: bool,
+}
+
 #[derive(Debug)]
 pub(in crate::warmup) struct Link {
     pub(super) is_shared: bool,
@@ -46,13 +54,15 @@ pub(in crate::warmup) struct Link {
     pub(super) wanted: u64,
     /// The changes that the store lacks, each with its time.
     pub(super) journal: Vec<(Duration, Change)>,
-    /// The `writes` of the last record seen. `None` until one has been.
-    pub(super) writes: Option<u64>,
+    /// `None` until the store has answered.
+    pub(super) seen: Option<Seen>,
     pub(super) error: Option<StoreError>,
     pub(super) latency: Duration,
     /// Held for the length of an exchange, so that there is one at a time.
     pub(super) turn: Arc<tokio::sync::Mutex<()>>,
     pub(super) in_background: bool,
+    /// A task waits for [`Self::loose_end`].
+    pub(super) is_watched: bool,
     sync_wanted: bool,
     refresh_at: Duration,
     /// No background exchange starts before this.
@@ -67,11 +77,12 @@ impl Link {
             owed: 0,
             wanted: 0,
             journal: Vec::new(),
-            writes: None,
+            seen: None,
             error: None,
             latency: Duration::ZERO,
             turn: Arc::default(),
             in_background: false,
+            is_watched: false,
             sync_wanted: false,
             refresh_at: Duration::ZERO,
             quiet_until: None,
@@ -80,7 +91,12 @@ impl Link {
 
     #[inline]
     pub(in crate::warmup) fn is_loaded(&self) -> bool {
-        self.writes.is_some()
+        self.seen.is_some()
+    }
+
+    #[inline]
+    pub(in crate::warmup) fn may_be_uncapped(&self) -> bool {
+        !self.is_shared || self.seen.is_some_and(|seen| seen.is_uncapped)
     }
 
     #[inline]
@@ -173,6 +189,9 @@ impl Link {
     #[inline]
     pub(in crate::warmup) fn record(&mut self, at: Duration, change: Change, is_milestone: bool) {
         self.sync_wanted |= is_milestone || change.is_urgent();
+        if change.is_urgent() && self.error.is_none() {
+            self.quiet_until.take_if(|until| *until != Duration::MAX);
+        }
         if !self.journal.iter_mut().any(|(_, earlier)| earlier.absorb(change)) {
             self.journal.push((at, change));
         }
@@ -196,6 +215,22 @@ impl Link {
         let start = self.sync_wanted && !self.in_background && self.quiet_until.is_none();
         self.in_background |= start;
         start
+    }
+
+    /// When an exchange is due even if no request comes: to retry a command, or in a fleet to give
+    /// back an idle lease and report the last successes.
+    pub(super) fn loose_end(&self) -> Option<Duration> {
+        let has = |kind: fn(Change) -> bool| self.journal.iter().any(|&(_, change)| kind(change));
+        let due = if has(Change::is_urgent) {
+            Duration::ZERO
+        } else if self.is_shared && self.unspent() > 0 {
+            self.lease_expiry()
+        } else if self.is_shared && has(Change::is_credit) {
+            self.refresh_at
+        } else {
+            return None;
+        };
+        Some(due.max(self.quiet_until.unwrap_or_default())).filter(|&due| due != Duration::MAX)
     }
 
     /// Starts no more exchanges in the background.

@@ -4,12 +4,21 @@
 //! background. So a crash may waste a little and never overshoots, and no request waits for I/O:
 //! with no quota in hand it goes to shared.
 
+mod exchange;
+#[cfg(feature = "file-store")]
+mod file;
+#[cfg(feature = "file-store")]
+mod file_format;
+#[cfg(feature = "serde")]
+mod format;
 mod link;
 mod record;
 mod sync;
 
 use std::{error::Error, fmt, future::Future, pin::Pin, sync::Arc, time::SystemTime};
 
+#[cfg(feature = "file-store")]
+pub use self::file::FileStore;
 pub use self::record::Record;
 pub(super) use self::{
     link::Link,

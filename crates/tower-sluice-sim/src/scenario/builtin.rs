@@ -1,0 +1,58 @@
+//! The built-in scenarios, embedded so that an installed binary has them.
+
+use anyhow::Result;
+
+use super::Scenario;
+
+pub const LONG_RUN: &str = "long-run";
+
+macro_rules! files {
+    ($($name:literal,)*) => {
+        &[$(($name, include_str!(concat!("../../scenarios/", $name, ".toml"))),)*]
+    };
+}
+
+const FILES: &[(&str, &str)] = files![
+    "steady",
+    "noisy",
+    "bimodal",
+    "tiny",
+    "wide",
+    "capacity-dip",
+    "slower-path",
+    "rate-429",
+    "shed-503",
+    "flaky-1pct",
+    "thrash",
+    "eight-clients",
+    "skewed-clients",
+    "slow-429",
+    "half-load",
+    "outage",
+    "creeping",
+    "long-run",
+    "greedy-neighbour",
+    "warmup-350-x2",
+    "warmup-350-x10",
+    "warmup-350-x1000",
+    "warmup-10k-x30",
+    "warmup-1m-x2",
+    "warmup-1m-x1000",
+    "warmup-20-x10",
+    "warmup-20-x1000",
+    "warmup-light",
+    "warmup-campaigns",
+    "warmup-office-hours",
+    "warmup-two-caps",
+    "warmup-default-weekdays",
+    "warmup-sparkpost-weekdays",
+    "warmup-preview",
+];
+
+pub fn text(name: &str) -> Option<&'static str> {
+    FILES.iter().find(|(it, _)| *it == name).map(|(_, text)| *text)
+}
+
+pub fn all() -> Result<Vec<Scenario>> {
+    FILES.iter().map(|(name, text)| Scenario::parse(name, text)).collect()
+}

@@ -1,0 +1,164 @@
+//! The real layers, stacked as a scenario says.
+
+use std::{
+    future::ready,
+    sync::{Arc, Mutex},
+    time::{Duration, SystemTime},
+};
+
+use tower::{
+    BoxError, Layer, ServiceExt, service_fn, timeout::TimeoutLayer, util::BoxCloneService,
+};
+use tower_sluice::{
+    AdaptiveConcurrencyLimitLayer, InvalidSetting, LeakyBucketLayer, Outcome, WarmupRoutingLayer,
+    concurrency::{self, Aimd, Fixed},
+    leaky_bucket, warmup,
+};
+
+use crate::{
+    backend::{Backend, Overloaded, Request},
+    engine,
+    rivals::{Gradient2, Vegas, Windowed},
+    scenario::{Algorithm, Limit, Scenario},
+    store::ModelStore,
+};
+
+const DEFAULT_MAX_LIMIT: usize = 2_000;
+
+pub type Client = BoxCloneService<Request, (), BoxError>;
+
+/// What all the clients of a run have in common.
+#[derive(Clone, Default)]
+pub struct World {
+    pub backend: Option<Arc<Backend>>,
+    pub store: Option<Arc<ModelStore>>,
+    /// When each request reached a warm-up's dedicated side.
+    pub dedicated: Arc<Mutex<Vec<Duration>>>,
+}
+
+/// One client process.
+#[derive(Clone)]
+pub struct Stack {
+    pub client: Client,
+    pub limit: Option<concurrency::Handle>,
+    pub bucket: Option<leaky_bucket::Handle>,
+    pub warmup: Option<warmup::Handle>,
+}
+
+/// The table of the scenario that has a bad setting, and the error.
+type Fault = (&'static str, InvalidSetting);
+
+pub fn check(scenario: &Scenario) -> Result<(), Fault> {
+    Stack::new(scenario, &World::default(), SystemTime::UNIX_EPOCH, 0).map(drop)
+}
+
+fn classify(result: &Result<(), BoxError>) -> Outcome {
+    match result {
+        Ok(()) => Outcome::Success,
+        Err(error) => Outcome::Overload {
+            retry_after: error.downcast_ref().and_then(|it: &Overloaded| it.retry_after),
+        },
+    }
+}
+
+impl Stack {
+    /// Outermost first: warm-up, and on its dedicated side bucket, limit, timeout and backend.
+    pub fn new(
+        scenario: &Scenario,
+        world: &World,
+        wall_time: SystemTime,
+        seed: u64,
+    ) -> Result<Self, Fault> {
+        let client = match world.backend.clone() {
+            Some(backend) => service_fn(move |request| backend.clone().serve(request))
+                .map_err(Into::into)
+                .boxed_clone(),
+            None => service_fn(|_| ready(Ok(()))).boxed_clone(),
+        };
+        let mut stack = Self { client, limit: None, bucket: None, warmup: None };
+        if let Some(timeout) = scenario.traffic.timeout {
+            stack.wrap(TimeoutLayer::new(timeout.0));
+        }
+        if let Some(limit) = &scenario.limit {
+            stack.add_limit(limit, wall_time).map_err(|error| ("limit", error))?;
+        }
+        stack.add_bucket(scenario).map_err(|error| ("bucket", error))?;
+        stack.add_warmup(scenario, world, wall_time, seed).map_err(|error| ("warmup", error))?;
+        Ok(stack)
+    }
+
+    fn add_limit(&mut self, spec: &Limit, wall_time: SystemTime) -> Result<(), InvalidSetting> {
+        let max = spec.max.map_or(DEFAULT_MAX_LIMIT, |it| it.0);
+        let builder =
+            AdaptiveConcurrencyLimitLayer::builder().classifier(classify).wall_time(wall_time);
+        let mut builder =
+            builder.min_concurrency(spec.min.map_or(1, |it| it.0)).max_concurrency_limit(max);
+        if let Some(initial) = spec.initial {
+            builder = builder.initial_concurrency(initial.0);
+        }
+        builder = match spec.algorithm {
+            Algorithm::Auto => builder,
+            Algorithm::Aimd => builder.algorithm(Aimd::default()),
+            Algorithm::Vegas => builder.algorithm(Windowed::<Vegas>::default()),
+            Algorithm::Gradient2 => builder.algorithm(Windowed::<Gradient2>::default()),
+            Algorithm::Fixed => builder.algorithm(Fixed::new(max)),
+        };
+        self.limit = Some(match spec.queue {
+            Some(queue) => {
+                self.wrap(builder.queue(queue.capacity.0, queue.max_wait.0).build()?).handle()
+            }
+            None => self.wrap(builder.build()?).handle(),
+        });
+        Ok(())
+    }
+
+    fn add_bucket(&mut self, scenario: &Scenario) -> Result<(), InvalidSetting> {
+        let Some(config) = &scenario.bucket else { return Ok(()) };
+        let builder = LeakyBucketLayer::builder().config(config)?.classifier(classify);
+        let cost = scenario.traffic.cost.0 as u64;
+        self.bucket = Some(if config.capacity.is_none() && config.max_wait.is_none() {
+            self.wrap(builder.backpressure().build()?).handle()
+        } else if cost > 1 {
+            self.wrap(builder.cost(move |_: &Request| cost).build()?).handle()
+        } else {
+            self.wrap(builder.build()?).handle()
+        });
+        Ok(())
+    }
+
+    fn add_warmup(
+        &mut self,
+        scenario: &Scenario,
+        world: &World,
+        wall_time: SystemTime,
+        seed: u64,
+    ) -> Result<(), InvalidSetting> {
+        let Some(config) = &scenario.warmup else { return Ok(()) };
+        let (log, cost) = (world.dedicated.clone(), scenario.traffic.cost.0 as u64);
+        let dedicated = self.client.clone().map_request(move |request| {
+            log.lock().expect("the run ends at the first panic").push(engine::now());
+            request
+        });
+        let mut builder =
+            WarmupRoutingLayer::builder().seed(seed).wall_time(wall_time).config(config)?;
+        if let Some(store) = &world.store {
+            builder = builder.store(store.clone());
+        }
+        let layer = builder.cost(move |_: &Request| cost).dedicated(dedicated).build()?;
+        self.client = layer.layer(service_fn(|_| ready(Ok::<_, BoxError>(())))).boxed_clone();
+        self.warmup = Some(layer.handle());
+        Ok(())
+    }
+
+    fn wrap<L>(&mut self, layer: L) -> L
+    where
+        L: Layer<Client>,
+        L::Service: tower::Service<Request, Response = (), Error = BoxError, Future: Send>
+            + Clone
+            + Send
+            + 'static,
+    {
+        self.client = layer.layer(self.client.clone()).boxed_clone();
+        layer
+    }
+}

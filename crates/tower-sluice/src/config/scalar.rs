@@ -1,0 +1,100 @@
+//! Single values, in the forms that people type them.
+
+use std::time::Duration;
+
+use crate::leaky_bucket::Rate;
+
+/// A value that is written as one word, number or phrase.
+pub(super) trait Scalar: Sized {
+    /// Completes "it must be ...".
+    const ALLOWED: &'static str;
+
+    /// `text` is trimmed.
+    fn parse(text: &str) -> Option<Self>;
+}
+
+/// Folds the ways to write a key or a word: `Max-Wait` is `max_wait`.
+pub(super) fn normalize(word: &str) -> String {
+    word.trim_start_matches('\u{feff}').trim().to_lowercase().replace(['-', ' '], "_")
+}
+
+/// Implements [`Scalar`] for an enum that is written as one of some words.
+macro_rules! words {
+    ($type:ty, $allowed:literal, { $($word:pat => $value:expr),* $(,)? }) => {
+        impl $crate::config::scalar::Scalar for $type {
+            const ALLOWED: &'static str = $allowed;
+
+            fn parse(text: &str) -> Option<Self> {
+                match $crate::config::scalar::normalize(text).as_str() {
+                    $($word => Some($value),)*
+                    _ => None,
+                }
+            }
+        }
+    };
+}
+pub(super) use words;
+
+words!(bool, "true or false", { "true" | "yes" | "on" => true, "false" | "no" | "off" => false });
+
+impl Scalar for String {
+    const ALLOWED: &'static str = "text";
+
+    fn parse(text: &str) -> Option<Self> {
+        Some(text.into())
+    }
+}
+
+impl Scalar for f64 {
+    const ALLOWED: &'static str = "a number, such as 0.5";
+
+    fn parse(text: &str) -> Option<Self> {
+        text.replace('_', "").parse().ok().filter(|number: &f64| number.is_finite())
+    }
+}
+
+impl Scalar for u64 {
+    const ALLOWED: &'static str = "a whole number, 0 or more, with no commas";
+
+    fn parse(text: &str) -> Option<Self> {
+        let is_whole =
+            |number: &f64| number.fract() == 0.0 && (0.0..u64::MAX as f64).contains(number);
+        let exact = text.replace('_', "").parse().ok();
+        exact.or_else(|| f64::parse(text).filter(is_whole).map(|number| number as u64))
+    }
+}
+
+impl Scalar for usize {
+    const ALLOWED: &'static str = u64::ALLOWED;
+
+    fn parse(text: &str) -> Option<Self> {
+        u64::parse(text)?.try_into().ok()
+    }
+}
+
+impl Scalar for Duration {
+    const ALLOWED: &'static str = "a duration with a unit, such as 250ms, 5s or 1h 30m";
+
+    fn parse(text: &str) -> Option<Self> {
+        humantime::parse_duration(&text.to_lowercase()).ok()
+    }
+}
+
+impl Scalar for Rate {
+    const ALLOWED: &'static str = "a rate such as 100/s, 5 per minute or 1/250ms, \
+                                   above 0 and at most 1,000,000,000 a second";
+
+    fn parse(text: &str) -> Option<Self> {
+        let text = text.to_lowercase();
+        let (quota, period) = text.split_once('/').or_else(|| text.split_once(" per "))?;
+        let (quota, period) = (quota.trim(), period.trim());
+        let period = Duration::parse(period).or_else(|| Duration::parse(&format!("1{period}")))?;
+        // 0.5/s is 5 per 10 s.
+        let rate = [1, 10, 100, 1_000, 10_000].into_iter().find_map(|scale: u32| {
+            let quota =
+                u64::parse(quota).or_else(|| u64::parse(&format!("{quota}e{}", scale.ilog10())))?;
+            Some(Self::new(quota, period.checked_mul(scale)?))
+        })?;
+        rate.validate().is_ok().then_some(rate)
+    }
+}

@@ -1,0 +1,113 @@
+//! The router's config.
+
+use std::{collections::BTreeMap, time::Duration};
+
+use serde::de::MapAccess;
+
+use super::{
+    apply_common,
+    read::{Setting, table},
+    set,
+};
+use crate::{
+    InvalidSetting,
+    error::require,
+    warmup::{Builder, Controller, Gains, Health, Plan},
+};
+
+table! {
+    /// Settings for a [`WarmupRoutingLayer`](crate::WarmupRoutingLayer).
+    pub struct WarmupRoutingConfig {
+        /// The name in metrics, in logs and in the store.
+        pub name: String,
+        /// More labels for the metrics.
+        pub labels: BTreeMap<String, String>,
+        /// The name of a preset, or a table.
+        pub plan: Plan,
+        /// For the paced controller: how many caps an hour it may send to catch up.
+        pub max_catch_up: f64,
+        /// Selects the classic controller: a table with any of `proportional`, `integral`,
+        /// `derivative`, `bias` and `tick`.
+        pub classic: Controller,
+        /// A table with the settings of [`Health`].
+        pub health: Health,
+        /// Makes the coin repeatable.
+        pub seed: u64,
+        /// The most keys in memory.
+        pub max_keys: usize,
+        /// How long an unused key is kept.
+        pub key_idle_timeout: Duration,
+        /// Whether keys are metric labels.
+        pub label_keys: bool,
+    }
+}
+
+table! {
+    struct ClassicTable {
+        proportional: f64,
+        integral: f64,
+        derivative: f64,
+        bias: f64,
+        tick: Duration,
+    }
+}
+
+impl Setting for Controller {
+    const ALLOWED: &'static str = ClassicTable::ALLOWED;
+
+    fn from_table<'de, A: MapAccess<'de>>(key: &str, table: A) -> Result<Self, A::Error> {
+        let (table, classic) = (ClassicTable::from_table(key, table)?, Gains::CLASSIC);
+        let gains = Gains::new(
+            table.proportional.unwrap_or(classic.proportional),
+            table.integral.unwrap_or(classic.integral),
+            table.derivative.unwrap_or(classic.derivative),
+            table.bias.unwrap_or(classic.bias),
+        );
+        Ok(Self::classic(gains, table.tick.unwrap_or(Duration::from_millis(50))))
+    }
+}
+
+table! {
+    struct HealthTable {
+        max_failure_share: f64,
+        max_bounce_share: f64,
+        max_complaint_share: f64,
+        rest: Duration,
+        step_back_after: Duration,
+    }
+}
+
+impl Setting for Health {
+    const ALLOWED: &'static str = HealthTable::ALLOWED;
+
+    fn from_table<'de, A: MapAccess<'de>>(key: &str, table: A) -> Result<Self, A::Error> {
+        let table = HealthTable::from_table(key, table)?;
+        let mut health = set(Self::default(), table.max_failure_share, Self::max_failure_share);
+        health = set(health, table.max_bounce_share, Self::max_bounce_share);
+        health = set(health, table.max_complaint_share, Self::max_complaint_share);
+        health = set(health, table.rest, Self::rest);
+        Ok(set(health, table.step_back_after, Self::step_back_after))
+    }
+}
+
+impl<D, I, C, H> Builder<D, I, C, H> {
+    /// Applies what `config` sets.
+    pub fn config(mut self, config: &WarmupRoutingConfig) -> Result<Self, InvalidSetting> {
+        apply_common!(self, config);
+        let agree = config.classic.is_none() || config.max_catch_up.is_none();
+        require(
+            agree,
+            "max_catch_up",
+            format_args!("set"),
+            "left out with the classic controller",
+        )?;
+        self = set(
+            self,
+            config.classic.or(config.max_catch_up.map(Controller::paced)),
+            Self::controller,
+        );
+        self = set(self, config.plan.clone(), Self::plan);
+        self = set(self, config.health, Self::health);
+        Ok(set(self, config.seed, Self::seed))
+    }
+}
