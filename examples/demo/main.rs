@@ -44,7 +44,11 @@ async fn main() -> Result<(), BoxError> {
     table.push(run("4 workers, 20 ms", "bare", small, client()).await?);
     table.push(run("4 workers, 20 ms", "adaptive limit", small, limit.layer(client())).await?);
 
-    let strict = Behaviour::RateLimit { per_second: 200.0, burst: 10.0 };
+    let strict = Behaviour::RateLimit {
+        per_second: 200.0,
+        burst: 10.0,
+        service_time: Duration::from_millis(5),
+    };
     let bucket = LeakyBucketLayer::builder().name("strict").rate(195, SECOND).http().build()?;
     table.push(run("429 above 200/s", "bare", strict, client()).await?);
     table.push(run("429 above 200/s", "leaky bucket", strict, bucket.layer(client())).await?);

@@ -20,7 +20,7 @@ pub enum Behaviour {
     /// Requests queue, without bound, for one of a few workers.
     Workers { workers: usize, service_time: Duration },
     /// A token bucket, and 429 when it is empty.
-    RateLimit { per_second: f64, burst: f64 },
+    RateLimit { per_second: f64, burst: f64, service_time: Duration },
 }
 
 #[derive(Clone, Default)]
@@ -47,6 +47,18 @@ struct Shared {
     workers: Semaphore,
     tokens: Mutex<(f64, Instant)>,
     counts: Mutex<Counts>,
+}
+
+impl Shared {
+    fn take_token(&self, per_second: f64, burst: f64) -> bool {
+        let (tokens, filled_at) = &mut *self.tokens.lock().unwrap();
+        let now = Instant::now();
+        *tokens = burst.min(*tokens + (now - *filled_at).as_secs_f64() * per_second);
+        *filled_at = now;
+        let has_one = *tokens >= 1.0;
+        *tokens -= f64::from(has_one);
+        has_one
+    }
 }
 
 pub struct Server {
@@ -85,16 +97,12 @@ async fn serve(State(server): State<Arc<Shared>>) -> StatusCode {
             let _worker = server.workers.acquire().await;
             sleep(service_time).await;
         }
-        Behaviour::RateLimit { per_second, burst } => {
-            let (tokens, filled_at) = &mut *server.tokens.lock().unwrap();
-            let now = Instant::now();
-            *tokens = burst.min(*tokens + (now - *filled_at).as_secs_f64() * per_second);
-            *filled_at = now;
-            if *tokens < 1.0 {
+        Behaviour::RateLimit { per_second, burst, service_time } => {
+            if !server.take_token(per_second, burst) {
                 server.counts.lock().unwrap().refused += 1;
                 return StatusCode::TOO_MANY_REQUESTS;
             }
-            *tokens -= 1.0;
+            sleep(service_time).await;
         }
     }
     server.counts.lock().unwrap().served.push((arrived, arrived.elapsed()));

@@ -1,5 +1,8 @@
 //! Real clients and servers on loopback, in real time. These assert counts, never speed.
 
 mod axum_server;
+mod grpc;
 mod hyper_client;
+mod reqwest_client;
+mod streaming;
 mod support;

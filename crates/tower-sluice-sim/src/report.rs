@@ -17,6 +17,8 @@ pub struct Report {
     #[serde(serialize_with = "as_map")]
     figures: Vec<(Measure, Option<f64>)>,
     pub targets: Vec<Verdict>,
+    /// The run was stopped by a flood of refusals, and the figures are for the time until then.
+    pub stopped_early: bool,
     /// For a warm-up, of the first seed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub warmup: Option<Preview>,
@@ -113,6 +115,7 @@ impl Report {
             scenario: scenario.name.clone(),
             algorithm: scenario.limit.map(|limit| limit.algorithm),
             figures: measures.map(|&measure| (measure, whole.measure(measure))).collect(),
+            stopped_early: recording.samples.last().is_some_and(|last| last.at < end),
             targets: scenario.targets.iter().map(verdict).collect(),
             warmup: scenario.warmup.as_ref().map(|_| Preview::new(whole, recording)),
         }
@@ -147,6 +150,7 @@ impl Report {
             .map(|&(measure, value)| vec![measure.word().into(), cell(measure, value)]);
         let mut parts =
             vec![table(&[&self.scenario, self.algorithm.map_or("", Algorithm::word)], figures)];
+        parts.extend(self.stopped_early.then(|| "Stopped early, by a flood of refusals.\n".into()));
         parts.extend(self.warmup.as_ref().map(Preview::to_text));
         if !self.targets.is_empty() {
             parts.push(table(&["target", "measured", ""], self.targets.iter().map(Verdict::cells)));

@@ -22,6 +22,10 @@ use crate::{
 /// The run is sampled this many times, and at the edges of its targets.
 pub const SAMPLES: u32 = 600;
 
+/// A run stops early when the backend has refused this many requests, and most of all. More of the
+/// same would take minutes and tell nothing.
+const FLOOD: u64 = 1_000_000;
+
 /// The state of a run at one time.
 #[derive(Clone, Debug, Default)]
 pub struct Sample {
@@ -243,7 +247,11 @@ impl Cast {
                 sample.waiting += limit.map_or(0, |it| it.waiting)
                     + stack.bucket.as_ref().map_or(0, |it| it.snapshot().waiting);
             }
+            let Counts { refused, arrived, .. } = sample.backend;
             samples.push(sample);
+            if refused > FLOOD && refused > arrived / 2 {
+                break;
+            }
         }
         Ok(samples)
     }

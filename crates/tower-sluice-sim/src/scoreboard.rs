@@ -119,5 +119,6 @@ fn summary(report: &Report) -> String {
                 .map(|it| format!("{name} {}", measure.format(it))),
         );
     }
+    parts.extend(report.stopped_early.then(|| "stopped".into()));
     parts.join(", ")
 }

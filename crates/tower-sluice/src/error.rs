@@ -52,11 +52,16 @@ pub(crate) fn require(
 pub struct Rejected {
     reason: RejectReason,
     retry_after: Option<Duration>,
+    is_rate_limit: bool,
 }
 
 impl Rejected {
     pub(crate) fn new(reason: RejectReason, retry_after: Option<Duration>) -> Self {
-        Self { reason, retry_after }
+        Self { reason, retry_after, is_rate_limit: false }
+    }
+
+    pub(crate) fn by_rate_limit(self, is_rate_limit: bool) -> Self {
+        Self { is_rate_limit: is_rate_limit && self.reason != RejectReason::Unavailable, ..self }
     }
 
     /// Finds a refusal in `error` or among its sources.
@@ -67,6 +72,11 @@ impl Rejected {
     /// Why the request was refused.
     pub fn reason(&self) -> RejectReason {
         self.reason
+    }
+
+    /// Whether requests came faster than a bucket's rate, as opposed to a lack of capacity.
+    pub fn is_rate_limit(&self) -> bool {
+        self.is_rate_limit
     }
 
     /// How long until the same request could be accepted, where that is known.
@@ -85,7 +95,12 @@ impl fmt::Display for Rejected {
     }
 }
 
-impl Error for Rejected {}
+impl Error for Rejected {
+    #[cfg(feature = "grpc")]
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        Some(crate::grpc::status_for(self.reason))
+    }
+}
 
 /// Why a request was [`Rejected`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -173,6 +188,12 @@ pub(crate) fn as_error(error: &dyn Any) -> Option<&(dyn Error + 'static)> {
         cast::<hyper::Error>,
         #[cfg(feature = "hyper")]
         cast::<hyper_util::client::legacy::Error>,
+        #[cfg(feature = "reqwest")]
+        cast::<reqwest::Error>,
+        #[cfg(feature = "grpc")]
+        cast::<tonic::transport::Error>,
+        #[cfg(feature = "grpc")]
+        cast::<tonic::Status>,
     ];
     casts.into_iter().find_map(|cast| cast(error))
 }

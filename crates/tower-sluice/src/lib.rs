@@ -36,14 +36,18 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `http` | `.http()` on the builders: a classifier for `http::Response` |
+//! | `http` | `.http()` on the builders: a classifier for `http::Response`; held bodies; the axum adapter |
 //! | `hyper` | `http`, and the errors of hyper and hyper-util's client |
+//! | `reqwest` | `hyper`, and reqwest's responses and errors |
+//! | `grpc` | `hyper`, and `.grpc()` on the builders, for tonic |
 //! | `serde` | Config structs for the builders, plans from files, and Vector's `request` block |
 //! | `file-store` | `serde`, and a file that keeps a warm-up's progress across restarts |
 
 pub mod concurrency;
 #[cfg(feature = "serde")]
 pub mod config;
+#[cfg(feature = "grpc")]
+pub mod grpc;
 #[cfg(feature = "http")]
 pub mod http;
 pub mod leaky_bucket;

@@ -39,7 +39,7 @@ pub struct Inspect<Req> {
     deadline: Reader<Req, Option<Instant>>,
     keep_shared: Reader<Req, bool>,
     key: Option<Arc<WriteKey<Req>>>,
-    pub(crate) shorten_timeout: Option<ShortenTimeout<Req>>,
+    shorten_timeout: Option<ShortenTimeout<Req>>,
 }
 
 type Reader<Req, T> = Option<Arc<dyn Fn(&Req) -> T + Send + Sync>>;
@@ -70,8 +70,25 @@ impl<Req> Inspect<Req> {
     pub(crate) fn and_deadline(
         self,
         deadline: impl Fn(&Req) -> Option<Instant> + Send + Sync + 'static,
-    ) -> Self {
-        Self { deadline: Some(Arc::new(deadline)), ..self }
+    ) -> Self
+    where
+        Req: 'static,
+    {
+        let earlier = self.deadline;
+        let earliest = move |request: &Req| {
+            earlier
+                .as_ref()
+                .and_then(|earlier| earlier(request))
+                .into_iter()
+                .chain(deadline(request))
+                .min()
+        };
+        Self { deadline: Some(Arc::new(earliest)), ..self }
+    }
+
+    #[cfg(feature = "grpc")]
+    pub(crate) fn and_shorten_timeout(self, shorten: ShortenTimeout<Req>) -> Self {
+        Self { shorten_timeout: Some(shorten), ..self }
     }
 
     pub(crate) fn and_keep_shared(

@@ -60,3 +60,46 @@ fn a_call_that_does_not_wait_allocates_nothing() {
     finished.handle().finish();
     assert_allocates_nothing(finished);
 }
+
+#[test]
+fn ten_thousand_warm_ups_take_at_most_two_kibibytes_each() {
+    const COUNT: u64 = 10_000;
+    let builder = || WarmupRoutingLayer::builder().dedicated(echo());
+    let mut layers = Vec::with_capacity(COUNT as usize);
+    let as_layers = measure(|| {
+        layers.extend((0..COUNT).map(|_| builder().build().unwrap()));
+        layers.iter().for_each(|layer| call(&layer.layer(echo()), 0));
+    });
+    let keyed =
+        builder().key(|key: &u64| format!("mx{key}.example")).build().unwrap().layer(echo());
+    let as_keys = measure(|| (0..COUNT).for_each(|key| call(&keyed, key)));
+    for each in [as_layers, as_keys].map(|it| it.bytes_current / COUNT as i64) {
+        assert!((256..=2_048).contains(&each), "{each} bytes each");
+    }
+}
+
+#[cfg(feature = "file-store")]
+#[test]
+fn they_do_with_a_store_too() {
+    let directory = tempfile::tempdir().unwrap();
+    let store =
+        tower_sluice::warmup::store::FileStore::open(directory.path().join("state")).unwrap();
+    let builder =
+        WarmupRoutingLayer::builder().store(store).key(|key: &u64| format!("mx{key}.example"));
+    let handle = builder.dedicated(echo()).build().unwrap().handle();
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let heap = measure(|| {
+        (0..10_000).for_each(|key| drop(handle.for_key(format!("mx{key}.example"))));
+        runtime.block_on(async {
+            handle.sync().await.unwrap();
+            while runtime.metrics().num_alive_tasks() > 0 {
+                tokio::task::yield_now().await;
+            }
+        });
+    });
+    assert!(
+        (256..=2_048).contains(&(heap.bytes_current / 10_000)),
+        "{} bytes each",
+        heap.bytes_current / 10_000
+    );
+}

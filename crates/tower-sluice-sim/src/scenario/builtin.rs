@@ -46,6 +46,10 @@ const FILES: &[(&str, &str)] = files![
     "warmup-two-caps",
     "warmup-default-weekdays",
     "warmup-sparkpost-weekdays",
+    "warmup-fleet-350",
+    "warmup-fleet-10k",
+    "warmup-fleet-20",
+    "warmup-fleet-outage",
     "warmup-preview",
 ];
 

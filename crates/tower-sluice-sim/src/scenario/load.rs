@@ -155,6 +155,8 @@ fn line_of(text: &str, key: &str) -> usize {
     let (mut value, mut offset) = (&root, 0);
     for part in key.split('.') {
         let next = part.parse::<usize>().map_or_else(|_| value.get(part), |index| value.get(index));
+        // The limit's keys are the library's, shortened: `max` for `max_concurrency_limit`.
+        let next = next.or_else(|| value.get(part.split_once('_')?.0));
         let Some(next) = next else { break };
         (value, offset) = (next.get_ref(), next.span().start);
     }

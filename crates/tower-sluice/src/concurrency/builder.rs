@@ -14,6 +14,8 @@ use super::{
     gate::{Blueprint, MakeAlgorithm},
     telemetry::Telemetry,
 };
+#[cfg(feature = "grpc")]
+use crate::grpc::{GrpcClassifier, GrpcRequest, with_timeout};
 use crate::{
     Backpressure, DefaultClassifier, Inspect, InvalidSetting, Queue,
     clock::{Clock, wall_origin},
@@ -128,6 +130,31 @@ impl<M, C, H> Builder<M, C, H> {
         self.classifier(crate::http::HttpClassifier)
     }
 
+    /// Sets up for a tonic `Channel`: classifies by the [gRPC status](GrpcClassifier) in headers or
+    /// trailers, and counts time in the queue against `grpc-timeout`.
+    ///
+    /// It switches to queue mode, with room for 10,000 requests for 10 s each unless
+    /// [`queue`](Self::queue) says otherwise.
+    #[cfg(feature = "grpc")]
+    pub fn grpc(
+        mut self,
+    ) -> Builder<Queue<Inspect<GrpcRequest>>, GrpcClassifier, crate::http::BodyHold>
+    where
+        M: Mode<Inspector: Inspector<GrpcRequest>>,
+        H: Into<crate::http::BodyHold>,
+    {
+        self.settings
+            .queue
+            .get_or_insert(QueueLimits { capacity: 10_000, max_wait: Duration::from_secs(10) });
+        let mode = Queue(with_timeout(self.mode.into_queue().0.to_inspect()));
+        Builder {
+            settings: self.settings,
+            mode,
+            classifier: GrpcClassifier,
+            hold: self.hold.into(),
+        }
+    }
+
     /// How long a request keeps its slot: see [`Hold`](super::Hold). Default: [`UntilResponse`].
     pub fn hold<H2>(self, hold: H2) -> Builder<M, C, H2> {
         Builder { settings: self.settings, mode: self.mode, classifier: self.classifier, hold }
@@ -204,8 +231,9 @@ impl<I, C, H> Builder<Queue<I>, C, H> {
         self.map_mode(|mode| Queue(mode.0.to_inspect().and_key(key)))
     }
 
-    /// Reads a deadline from each request, after which it is refused and never sent.
-    pub fn deadline<Req>(
+    /// Reads a deadline from each request, after which it is refused and never sent. If there
+    /// are several, as with `.grpc()`, the earliest counts.
+    pub fn deadline<Req: 'static>(
         self,
         deadline: impl Fn(&Req) -> Option<Instant> + Send + Sync + 'static,
     ) -> Builder<Queue<Inspect<Req>>, C, H>

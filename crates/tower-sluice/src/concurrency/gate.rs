@@ -81,6 +81,11 @@ pub(crate) struct ConcurrencyGate {
 }
 
 impl ConcurrencyGate {
+    #[inline]
+    fn is_paced(&self, now: Duration) -> bool {
+        !self.control.spacing().is_zero() || self.control.paused_until > now
+    }
+
     fn earliest_start(&self) -> Duration {
         (self.last_start + self.control.spacing()).max(self.control.paused_until)
     }
@@ -123,6 +128,7 @@ impl Limiter<ConcurrencyGate> {
 
 impl Gate for ConcurrencyGate {
     const STRICT_ORDER: bool = false;
+    const LIMITS_RATE: bool = false;
 
     type Shared = Shared;
     type Pass = Slot;
@@ -152,14 +158,20 @@ impl Gate for ConcurrencyGate {
         reported.catch_up(control);
     }
 
+    #[inline]
     fn next_slot(&mut self, now: Duration, ahead: Demand, door: &Door) -> NextSlot {
-        let spacing = self.control.spacing();
-        let has_room = (door.in_flight() as u64 + ahead.requests) < self.control.limit() as u64;
-        let spaced_out = spacing.saturating_mul(u32::try_from(ahead.requests).unwrap_or(u32::MAX));
-        match NextSlot::at(self.earliest_start().max(now).saturating_add(spaced_out), now) {
-            NextSlot::Now if !has_room => NextSlot::Unknown,
-            slot => slot,
+        if self.is_paced(now) {
+            let spaced_out = self
+                .control
+                .spacing()
+                .saturating_mul(u32::try_from(ahead.requests).unwrap_or(u32::MAX));
+            let start = self.earliest_start().max(now).saturating_add(spaced_out);
+            if start > now {
+                return NextSlot::At(start);
+            }
         }
+        let has_room = (door.in_flight() as u64 + ahead.requests) < self.control.limit() as u64;
+        if has_room { NextSlot::Now } else { NextSlot::Unknown }
     }
 
     fn admit(&mut self, now: Duration, _cost: u64, door: &Door) {
@@ -178,8 +190,7 @@ impl Gate for ConcurrencyGate {
     }
 
     fn express_limit(&self, now: Duration) -> usize {
-        let is_paced = !self.control.spacing().is_zero() || self.control.paused_until > now;
-        if is_paced { 0 } else { self.control.limit() }
+        if self.is_paced(now) { 0 } else { self.control.limit() }
     }
 
     fn places_taken(&mut self, _now: Duration, waiting: usize, offered: usize) -> usize {

@@ -1,6 +1,6 @@
 //! The HTTP classifier.
 
-use std::{error::Error, io};
+use std::{any::Any, error::Error, io};
 
 use http::{HeaderMap, Response, StatusCode};
 
@@ -19,8 +19,8 @@ use crate::{
 /// | a timeout, or a refused, reset or closed connection | overload |
 /// | other 4xx, 501, and other errors, such as those of the protocol | ignored |
 ///
-/// It looks into `BoxError`, `io::Error`, and with their features the errors of hyper and
-/// hyper-util. An error of any other type is opaque to it and counts as overload; box it, or call
+/// It looks into `BoxError`, `io::Error`, and with their features the errors of hyper,
+/// hyper-util and reqwest, whose responses it takes too. An error of any other type is opaque to it and counts as overload; box it, or call
 /// [`classify_error`](Self::classify_error) from a closure.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
@@ -48,14 +48,26 @@ impl<B, E: 'static> Classify<Response<B>, E> for HttpClassifier {
     fn classify(&self, result: &Result<Response<B>, E>) -> Outcome {
         match result {
             Ok(response) => Self::classify_response(response.status(), response.headers()),
-            Err(error) => as_error(error).map_or(Outcome::OVERLOAD, Self::classify_error),
+            Err(error) => judge_error(error),
         }
     }
+}
+
+pub(super) fn judge_error(error: &dyn Any) -> Outcome {
+    as_error(error).map_or(Outcome::OVERLOAD, HttpClassifier::classify_error)
 }
 
 fn signals_overload(error: &(dyn Error + 'static)) -> bool {
     use io::ErrorKind::*;
 
+    #[cfg(feature = "reqwest")]
+    if let Some(error) = error.downcast_ref::<reqwest::Error>() {
+        // It has a status if it came from `error_for_status`.
+        let verdict = error
+            .status()
+            .map(|status| HttpClassifier::classify_response(status, &HeaderMap::new()));
+        return error.is_timeout() || verdict == Some(Outcome::OVERLOAD);
+    }
     #[cfg(feature = "hyper")]
     if let Some(error) = error.downcast_ref::<hyper::Error>() {
         return error.is_timeout()

@@ -10,6 +10,8 @@ use super::{
     source::{Schedule, Setup, SlotSource},
     telemetry::Telemetry,
 };
+#[cfg(feature = "grpc")]
+use crate::grpc::{GrpcClassifier, GrpcRequest, with_timeout};
 use crate::{
     AnyRequest, Backpressure, DefaultClassifier, Inspect, InvalidSetting, Queue,
     clock::{Clock, LONGEST_SPAN},
@@ -183,6 +185,16 @@ impl<I, C> Builder<Queue<I>, C> {
         self
     }
 
+    /// Sets up for a tonic `Channel`: counts time in the queue against `grpc-timeout`, and lets
+    /// `grpc-retry-pushback-ms` in a response's headers pause the bucket.
+    #[cfg(feature = "grpc")]
+    pub fn grpc(self) -> Builder<Queue<Inspect<GrpcRequest>>, GrpcClassifier>
+    where
+        I: Inspector<GrpcRequest>,
+    {
+        self.map_mode(|mode| Queue(with_timeout(mode.0.to_inspect()))).classifier(GrpcClassifier)
+    }
+
     /// Reads each request's cost, such as tokens or bytes. It occupies that many slots.
     ///
     /// An idle bucket admits any cost up to one period's quota; a higher one is always refused.
@@ -212,8 +224,9 @@ impl<I, C> Builder<Queue<I>, C> {
         self.map_mode(|mode| Queue(mode.0.to_inspect().and_key(key)))
     }
 
-    /// Reads a deadline from each request, after which it is refused and never sent.
-    pub fn deadline<Req>(
+    /// Reads a deadline from each request, after which it is refused and never sent. If there
+    /// are several, as with `.grpc()`, the earliest counts.
+    pub fn deadline<Req: 'static>(
         self,
         deadline: impl Fn(&Req) -> Option<Instant> + Send + Sync + 'static,
     ) -> Builder<Queue<Inspect<Req>>, C>

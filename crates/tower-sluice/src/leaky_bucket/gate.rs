@@ -114,6 +114,7 @@ impl Limiter<BucketGate> {
 
 impl Gate for BucketGate {
     const STRICT_ORDER: bool = true;
+    const LIMITS_RATE: bool = true;
 
     type Shared = Shared;
     /// The limiter to pause, if responses can do that.

@@ -84,6 +84,7 @@ impl NextSlot {
 pub(crate) trait Gate: Send + Sized + 'static {
     /// Whether requests that are due together must still leave one after the other.
     const STRICT_ORDER: bool;
+    const LIMITS_RATE: bool;
 
     /// State that is read without the lock.
     type Shared: Observer + Send + Sync;

@@ -65,22 +65,27 @@ pub(super) struct Node {
 }
 
 impl Node {
+    #[inline]
     pub(super) fn status(&self) -> Status {
         self.status
     }
 
+    #[inline]
     pub(super) fn inner(&self) -> Inner {
         self.inner
     }
 
+    #[inline]
     pub(super) fn expires(&self) -> Duration {
         self.expires
     }
 
+    #[inline]
     pub(super) fn next(&self) -> Option<Key> {
         self.next
     }
 
+    #[inline]
     pub(super) fn demand(&self) -> Demand {
         Demand::new(1, self.arrival.cost)
     }
@@ -111,36 +116,47 @@ impl List {
         self.total.requests as usize
     }
 
+    #[inline]
     pub(super) fn total(&self) -> Demand {
         self.total
     }
 
+    #[inline]
     pub(super) fn offered(&self) -> Demand {
         self.offered
     }
 
+    #[inline]
     pub(super) fn head(&self) -> Option<Key> {
         self.head
     }
 
+    #[inline]
     pub(super) fn first_queued(&self) -> Option<Key> {
         self.first_queued
     }
 
+    #[inline]
     pub(super) fn last_offered(&self) -> Option<Key> {
         self.first_queued.map_or(self.tail, |key| self[key].prev)
     }
 
+    #[inline]
     pub(super) fn any_primed(&self) -> Option<Key> {
         self.primed.first().copied()
     }
 
     /// The earliest expiry, leaving out nodes that are about to take their turn.
+    #[inline]
     pub(super) fn next_expiry(&self) -> Option<(Duration, Key)> {
         let in_order = self.first_queued.map(|key| (self[key].expires, key));
-        in_order.into_iter().chain(self.expiries.first().copied()).min()
+        match self.expiries.first() {
+            Some(&indexed) => Some(in_order.map_or(indexed, |it| it.min(indexed))),
+            None => in_order,
+        }
     }
 
+    #[inline]
     pub(super) fn push(&mut self, arrival: Arrival, since: Duration, expires: Duration) -> Key {
         self.is_mixed = self
             .tail
@@ -165,6 +181,7 @@ impl List {
     }
 
     /// Forgets a node, in the list or not.
+    #[inline]
     pub(super) fn remove(&mut self, key: Key) -> Node {
         self.dismiss(key, Status::Lapsed);
         let node = self.nodes.remove(key.0 as usize);
@@ -175,6 +192,7 @@ impl List {
     }
 
     /// Takes a node out of the list, and keeps it for its owner to find `status` there.
+    #[inline]
     pub(super) fn dismiss(&mut self, key: Key, status: Status) {
         match self[key].status {
             Status::Lapsed | Status::Expired => return,
@@ -192,6 +210,7 @@ impl List {
     }
 
     /// Sets a turn aside for `key`, which must be the first queued node.
+    #[inline]
     pub(super) fn offer(&mut self, key: Key) {
         self[key].status = Status::Offered;
         self.offered = self.offered + self[key].demand();
@@ -199,6 +218,7 @@ impl List {
     }
 
     /// Takes the turn back from `key`, which must be the last offered node.
+    #[inline]
     pub(super) fn retract(&mut self, key: Key) {
         self[key].status = Status::Queued;
         self.offered = self.offered - self[key].demand();
@@ -206,6 +226,7 @@ impl List {
     }
 
     /// Makes `key` the head, with a turn.
+    #[inline]
     pub(super) fn promote(&mut self, key: Key) {
         self.unlink(key);
         if self[key].status == Status::Queued {
@@ -217,6 +238,7 @@ impl List {
         self.link(key);
     }
 
+    #[inline]
     pub(super) fn set_inner(&mut self, key: Key, inner: Inner) {
         if std::mem::replace(&mut self[key].inner, inner) == Inner::Ready {
             self.primed.remove(&key);
@@ -229,6 +251,7 @@ impl List {
     }
 
     /// Lets everyone in the list wait for at least `max_wait`, within their own deadlines.
+    #[inline]
     pub(super) fn extend_waits(&mut self, max_wait: Duration) {
         self.latest_expiry = Duration::ZERO;
         let mut next = self.head;
@@ -242,6 +265,7 @@ impl List {
         }
     }
 
+    #[inline]
     fn track_expiry(&mut self, key: Key) {
         if self[key].expires < self.latest_expiry || self[key].inner == Inner::Pending {
             self.index_expiry(key);
@@ -249,12 +273,14 @@ impl List {
         self.latest_expiry = self.latest_expiry.max(self[key].expires);
     }
 
+    #[inline]
     fn index_expiry(&mut self, key: Key) {
         if self[key].expires != NEVER && !std::mem::replace(&mut self[key].indexed, true) {
             self.expiries.insert((self[key].expires, key));
         }
     }
 
+    #[inline]
     fn unindex(&mut self, key: Key) {
         if std::mem::take(&mut self[key].indexed) {
             self.expiries.remove(&(self[key].expires, key));
@@ -262,12 +288,14 @@ impl List {
     }
 
     /// Points the neighbours that the node names at it.
+    #[inline]
     fn link(&mut self, key: Key) {
         let Node { prev, next, .. } = self[key];
         self.connect(prev, Some(key));
         self.connect(Some(key), next);
     }
 
+    #[inline]
     fn unlink(&mut self, key: Key) {
         let Node { prev, next, .. } = self[key];
         self.connect(prev, next);
@@ -276,6 +304,7 @@ impl List {
         }
     }
 
+    #[inline]
     fn connect(&mut self, before: Option<Key>, after: Option<Key>) {
         match before {
             Some(key) => self[key].next = after,
@@ -291,12 +320,14 @@ impl List {
 impl Index<Key> for List {
     type Output = Node;
 
+    #[inline]
     fn index(&self, key: Key) -> &Node {
         &self.nodes[key.0 as usize]
     }
 }
 
 impl IndexMut<Key> for List {
+    #[inline]
     fn index_mut(&mut self, key: Key) -> &mut Node {
         &mut self.nodes[key.0 as usize]
     }

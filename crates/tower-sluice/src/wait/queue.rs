@@ -119,7 +119,7 @@ impl<G: Gate, S: Service<Req>, Req> Dispatch<G, S, Req, S::Future> {
 
     fn refuse(limiter: &Limiter<G>, rejected: Rejected) -> Self {
         limiter.shared.line_metrics().rejected(rejected.reason());
-        Self::Refused { rejected }
+        Self::Refused { rejected: rejected.by_rate_limit(G::LIMITS_RATE) }
     }
 
     #[inline]

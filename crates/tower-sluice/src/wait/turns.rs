@@ -44,6 +44,7 @@ pub(super) struct Wakeups {
 }
 
 impl Wakeups {
+    #[inline]
     fn push(&mut self, waker: Option<Waker>) {
         match self.first {
             None => self.first = waker,
@@ -52,6 +53,7 @@ impl Wakeups {
     }
 
     /// Dropping a waker can drop a task, and with it a waiter that needs the lock.
+    #[inline]
     pub(super) fn discard(&mut self, waker: Option<Waker>) {
         match self.discarded {
             None => self.discarded = waker,
@@ -61,8 +63,12 @@ impl Wakeups {
 }
 
 impl Drop for Wakeups {
+    #[inline]
     fn drop(&mut self) {
-        self.first.take().into_iter().chain(self.rest.drain(..)).for_each(Waker::wake);
+        if let Some(first) = self.first.take() {
+            first.wake();
+            self.rest.drain(..).for_each(Waker::wake);
+        }
     }
 }
 
@@ -91,7 +97,10 @@ impl<G: Gate> Line<G> {
         let next_slot = next_slot.filter(|_| ordered_head.is_none());
         let next_expiry = self.list.next_expiry().map(|(time, _)| time);
         let next_sweep = self.is_turn_in_the_way(door).then_some(self.sweeps.next);
-        [next_slot, next_expiry, next_sweep].into_iter().flatten().min().unwrap_or(NEVER)
+        next_slot
+            .unwrap_or(NEVER)
+            .min(next_expiry.unwrap_or(NEVER))
+            .min(next_sweep.unwrap_or(NEVER))
     }
 
     /// Wakes a waiter, which must answer by polling or lose its turn.

@@ -121,6 +121,12 @@ impl<D, I, C, H> Builder<D, I, C, H> {
         self.classifier(crate::http::HttpClassifier)
     }
 
+    /// Classifies by the [gRPC status](crate::grpc::GrpcClassifier) in a response's headers.
+    #[cfg(feature = "grpc")]
+    pub fn grpc(self) -> Builder<D, I, crate::grpc::GrpcClassifier, H> {
+        self.classifier(crate::grpc::GrpcClassifier)
+    }
+
     /// Shows each result, and the backend that it came from, to a [`Hook`](super::Hook).
     pub fn on_result<H2>(self, hook: H2) -> Builder<D, I, C, H2> {
         let Self { settings, dedicated, inspector, classifier, .. } = self;

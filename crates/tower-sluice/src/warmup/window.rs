@@ -7,6 +7,10 @@ use super::{Cap, Windows};
 /// A stage is met when successes reach this many tenths of a cap.
 const MET_TENTHS: u64 = 9;
 
+/// Random arrivals leave lulls of up to this share of the cap, or this many units.
+const CHANCE_LULL: f64 = 0.04;
+const CHANCE_LULL_UNITS: f64 = 8.0;
+
 /// A sliding window is counted in this many slices, and holds back about one slice's worth.
 pub(super) const SLICES: u32 = 48;
 
@@ -24,6 +28,9 @@ pub(super) struct Lull {
     pub(super) now: f64,
     pub(super) peak: f64,
     pub(super) previous_peak: f64,
+    /// The long lulls of this window that traffic has ended. A campaign at noon leaves two lulls of
+    /// half a day, and tomorrow's may come at dawn.
+    pub(super) ended: f64,
 }
 
 impl Lull {
@@ -33,7 +40,7 @@ impl Lull {
 
     fn grow(&mut self, share_of_window: f64) {
         self.now = (self.now + share_of_window).min(1.0);
-        self.peak = self.peak.max(self.now);
+        self.peak = self.peak.max((self.now + self.ended).min(1.0));
     }
 }
 
@@ -124,7 +131,8 @@ impl Window {
             let (count, span) = whole(to - self.start, self.cap.window);
             self.start += span;
             self.lull.grow(self.start.saturating_sub(from).div_duration_f64(self.cap.window));
-            self.lull.previous_peak = std::mem::take(&mut self.lull.peak);
+            self.lull =
+                Lull { now: self.lull.now, previous_peak: self.lull.peak, ..Lull::default() };
             self.previous_succeeded = Some(if count == 1 { self.succeeded } else { 0 });
             (self.used, self.succeeded, from) = (0, 0, self.start);
         }
@@ -132,7 +140,11 @@ impl Window {
     }
 
     pub(super) fn note_arrivals(&mut self, units: u64) {
-        self.lull.now = (self.lull.now - units as f64 / self.cap.limit as f64).max(0.0);
+        let (lull, cap) = (&mut self.lull, self.cap.limit as f64);
+        let left = (lull.now - units as f64 / cap).max(0.0);
+        let chance = CHANCE_LULL.max(CHANCE_LULL_UNITS / cap);
+        lull.ended = (lull.ended + lull.now.max(chance) - left.max(chance)).clamp(0.0, 1.0);
+        lull.now = left;
     }
 
     #[inline]

@@ -1,15 +1,27 @@
 //! The layers' behaviour through the public API, on paused time unless a test says otherwise.
 
 mod aimd;
+mod auto;
 mod bucket;
 mod bucket_changes;
 mod concurrency;
+#[cfg(feature = "serde")]
+mod config;
+#[cfg(feature = "http")]
+mod http_body;
 #[cfg(feature = "http")]
 mod http_classifier;
 mod settings;
 mod support;
 mod telemetry;
+mod tenants;
 mod threads;
+mod tower_stack;
 mod waiting;
+mod warmup_control;
+#[cfg(feature = "file-store")]
+mod warmup_file;
+mod warmup_health;
 mod warmup_plan;
+mod warmup_requests;
 mod warmup_routing;

@@ -77,11 +77,14 @@ pub(super) struct Baseline {
     mean_above_level: Average,
     /// The successes since the last round.
     fresh: Average,
+    /// How long requests go on after their response has come, as streaming bodies do.
+    streaming: Average,
 }
 
 impl Baseline {
-    pub(super) fn note_rtt(&mut self, rtt: Duration) {
+    pub(super) fn note_rtt(&mut self, rtt: Duration, held_for: Duration) {
         self.fresh.add(rtt.as_secs_f64(), 1.0, f64::MAX);
+        self.streaming.add(held_for.saturating_sub(rtt).as_secs_f64(), 1.0, RECENT_SAMPLES);
     }
 
     pub(super) fn note_round(&mut self, level: Level) {
@@ -142,6 +145,11 @@ impl Baseline {
 
     pub(super) fn time_scale(&self) -> f64 {
         self.mean().unwrap_or(self.latest.rtt).max(MIN_TIME_SCALE)
+    }
+
+    /// How long a request keeps its slot, and so how long a change of limit takes to be felt.
+    pub(super) fn turnover(&self) -> f64 {
+        self.time_scale() + self.streaming.value
     }
 
     /// The latest round's delay, in unloaded RTTs, and its standard error.

@@ -141,7 +141,7 @@ impl Algorithm for Auto {
             Some(Outcome::Ignore) => Verdict::Ignored,
         };
         if verdict == Verdict::Success {
-            self.baseline.note_rtt(sample.rtt);
+            self.baseline.note_rtt(sample.rtt, control.now() - sample.started_at);
             self.ceiling.note_success();
             self.last_success = control.now();
         }

@@ -103,7 +103,7 @@ impl Schedule {
     }
 
     pub(super) fn length_in_rtts(baseline: &Baseline) -> f64 {
-        LENGTH_PER_PERIOD * period(baseline) / baseline.time_scale()
+        LENGTH_PER_PERIOD * period(baseline) / baseline.turnover()
     }
 }
 
@@ -111,5 +111,5 @@ impl Schedule {
 fn period(baseline: &Baseline) -> f64 {
     // Clearing the mantissa rounds down to a power of two, far faster than a logarithm.
     const MANTISSA: u64 = (1 << 52) - 1;
-    f64::from_bits((2.0 * PERIOD_IN_RTTS * baseline.time_scale()).to_bits() & !MANTISSA)
+    f64::from_bits((2.0 * PERIOD_IN_RTTS * baseline.turnover()).to_bits() & !MANTISSA)
 }

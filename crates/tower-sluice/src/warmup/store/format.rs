@@ -133,8 +133,8 @@ struct StoredWindow {
     used: u64,
     succeeded: u64,
     previous_succeeded: Option<u64>,
-    /// Now, its peak in this window, and its peak in the last.
-    lull: [f64; 3],
+    /// Now, its peak in this window, its peak in the last, and what has ended in this one.
+    lull: [f64; 4],
     #[serde(default, skip_serializing_if = "Option::is_none")]
     slices: Option<Vec<u64>>,
 }
@@ -146,7 +146,7 @@ impl StoredState {
             used: window.used,
             succeeded: window.succeeded,
             previous_succeeded: window.previous_succeeded,
-            lull: [window.lull.now, window.lull.peak, window.lull.previous_peak],
+            lull: [window.lull.now, window.lull.peak, window.lull.previous_peak, window.lull.ended],
             slices: window.slices.as_ref().map(|slices| slices.used.iter().copied().collect()),
         };
         Self {
@@ -188,6 +188,7 @@ impl StoredState {
                     now: window.lull[0],
                     peak: window.lull[1],
                     previous_peak: window.lull[2],
+                    ended: window.lull[3],
                 },
                 slices: window.slices.map(|used| Box::new(Slices::new(used))),
             });
