@@ -333,6 +333,10 @@ impl Auto {
     fn end_probe(&mut self, mut probe: Probe, reading: &Reading, control: &mut Control) {
         (self.phase, self.quiet_rounds) = (Phase::Track, 0);
         if probe.cause == Cause::Failures {
+            if probe.was_first() {
+                self.phase = Phase::Probe(probe);
+                return;
+            }
             let streak = std::mem::take(&mut self.streak);
             let is_background = self.background.explains(streak.tally, reading.tally);
             if is_background {
@@ -405,7 +409,9 @@ impl Auto {
             Phase::Track => {
                 self.baseline.samples_for(PRECISION_PER_TARGET * self.target()).max(MIN_ROUND)
             }
-            Phase::Probe(probe) if probe.cause == Cause::Failures => FAILURE_PROBE_ROUND,
+            Phase::Probe(probe) if probe.cause == Cause::Failures => {
+                FAILURE_PROBE_ROUND.max(3.0 * per_rtt)
+            }
             Phase::Probe(_) => {
                 let planned = per_rtt * Schedule::length_in_rtts(&self.baseline);
                 self.baseline

@@ -86,6 +86,13 @@ impl Probe {
         }
     }
 
+    /// Whether the dip that has just ended was the first. Its failures may be left over from before,
+    /// as when a rate limiter's tokens have yet to come back.
+    pub(super) fn was_first(&mut self) -> bool {
+        self.dips += 1;
+        self.dips == 2
+    }
+
     /// Takes in the dip that has just ended at `window`. Returns that of another, if one is needed.
     pub(super) fn go_on(&mut self, window: f64, baseline: &mut Baseline) -> Option<f64> {
         let (delay, _) = baseline.delay();

@@ -92,8 +92,10 @@ impl FileStore {
         let records = self.shared.memory.lock().records.clone();
         let mut copied = 0;
         for ((name, key), record) in &records {
-            copied +=
-                usize::from(target.swap(StoreKey::new(name, key.as_deref()), None, record).await?);
+            let key = StoreKey::new(name, key.as_deref());
+            copied += usize::from(
+                target.load(key).await?.record.is_none() && target.swap(key, None, record).await?,
+            );
         }
         Ok(copied)
     }

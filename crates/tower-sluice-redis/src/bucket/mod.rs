@@ -1,0 +1,98 @@
+//! One rate for many processes.
+//!
+//! Redis keeps a timeline for the bucket: just the time from which it is free. A process leases
+//! the next span of it, and releases its waiters evenly over that span.
+
+mod leasing;
+mod schedule;
+mod terms;
+mod wallet;
+
+use std::{
+    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, atomic::AtomicBool},
+    time::Duration,
+};
+
+use tower_sluice::{
+    InvalidSetting,
+    leaky_bucket::{
+        Rate,
+        source::{Schedule, Setup, SlotSource},
+    },
+};
+
+use self::{schedule::FleetSchedule, terms::Terms};
+use crate::Fleet;
+
+/// Shares a bucket's rates between processes. From [`Fleet::bucket`].
+///
+/// Each process keeps its own queue, in order, and the busy ones take turns. If requests have keys,
+/// each key has one rate in the whole fleet.
+#[derive(Debug)]
+#[must_use]
+pub struct FleetBucket {
+    settings: Settings,
+    common: OnceLock<Arc<Common>>,
+}
+
+#[derive(Clone, Debug)]
+struct Settings {
+    fleet: Fleet,
+    name: String,
+    revision: u64,
+    fallback: Option<Rate>,
+}
+
+/// What the schedules of all the keys share.
+#[derive(Debug)]
+struct Common {
+    settings: Settings,
+    terms: Mutex<Terms>,
+    is_up: AtomicBool,
+}
+
+impl FleetBucket {
+    pub(crate) fn new(fleet: Fleet, name: String) -> Self {
+        Self {
+            settings: Settings { fleet, name, revision: 0, fallback: None },
+            common: OnceLock::new(),
+        }
+    }
+
+    /// Numbers this version of the rates. Default: 0.
+    ///
+    /// The highest revision wins, and other processes adopt its rates. Different rates under one
+    /// revision are an error, and the process that comes second acts as if Redis were down. A
+    /// change through the bucket's handle takes the next revision.
+    pub fn revision(mut self, revision: u64) -> Self {
+        self.settings.revision = revision;
+        self
+    }
+
+    /// The rate of this process alone while Redis is down or slow, such as the fleet's rate over
+    /// the number of processes. Default: none, so requests are refused, or wait in back-pressure.
+    pub fn fallback(mut self, quota: u64, period: Duration) -> Result<Self, InvalidSetting> {
+        let rate = Rate::new(quota, period);
+        rate.validate()?;
+        self.settings.fallback = Some(rate);
+        Ok(self)
+    }
+}
+
+impl SlotSource for FleetBucket {
+    fn open(&self, setup: Setup<'_>) -> Box<dyn Schedule> {
+        let common = self.common.get_or_init(|| {
+            let terms = Mutex::new(Terms::new(self.settings.revision, setup.rates));
+            Arc::new(Common {
+                settings: self.settings.clone(),
+                terms,
+                is_up: AtomicBool::new(true),
+            })
+        });
+        Box::new(FleetSchedule::new(common.clone(), setup))
+    }
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,129 @@
+//! The one connection, and running scripts on it.
+
+use std::time::Duration;
+
+use redis::{
+    AsyncConnectionConfig, Client, Cmd, ErrorKind, FromRedisValue, RedisResult, ServerErrorKind,
+    ToRedisArgs, aio::MultiplexedConnection, cluster::ClusterClient,
+    cluster_async::ClusterConnection,
+};
+use tokio::{
+    sync::Mutex,
+    time::{Instant, timeout},
+};
+
+use crate::telemetry;
+
+/// After a failure to connect, calls fail at once for this long, however many there are.
+const RECONNECT_DELAY: Duration = Duration::from_millis(200);
+
+pub(crate) enum Target {
+    Single(Client),
+    Cluster(ClusterClient),
+}
+
+#[derive(Clone)]
+enum Link {
+    Single(MultiplexedConnection),
+    Cluster(ClusterConnection),
+}
+
+impl Link {
+    async fn query<T: FromRedisValue>(&mut self, command: &Cmd) -> RedisResult<T> {
+        match self {
+            Self::Single(link) => command.query_async(link).await,
+            Self::Cluster(link) => command.query_async(link).await,
+        }
+    }
+}
+
+pub(crate) struct Script {
+    source: &'static str,
+    hash: String,
+}
+
+impl Script {
+    pub(crate) fn new(source: &'static str) -> Self {
+        Self { source, hash: redis::Script::new(source).get_hash().into() }
+    }
+}
+
+enum State {
+    Closed,
+    /// With the time at which it was made, which tells it from a later one.
+    Open(Link, Instant),
+    Failed(String, Instant),
+}
+
+pub(crate) struct Connection {
+    target: Target,
+    timeout: Duration,
+    state: Mutex<State>,
+}
+
+impl Connection {
+    pub(crate) fn new(target: Target, timeout: Duration) -> Self {
+        Self { target, timeout, state: Mutex::new(State::Closed) }
+    }
+
+    /// Runs `script` on `key`. After an error, it may or may not have run.
+    pub(crate) async fn run<T: FromRedisValue>(
+        &self,
+        script: &Script,
+        key: &str,
+        args: impl ToRedisArgs,
+    ) -> Result<T, String> {
+        let mut suspect = None;
+        let call = async {
+            let (mut link, made_at) = self.link().await?;
+            suspect = Some(made_at);
+            let command = |name, script: &str| {
+                std::mem::take(redis::cmd(name).arg(script).arg(1).arg(key).arg(&args))
+            };
+            let result = match link.query(&command("EVALSHA", &script.hash)).await {
+                // After a restart or SCRIPT FLUSH. EVAL loads it again, on just the node that has the key.
+                Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
+                    link.query(&command("EVAL", script.source)).await
+                }
+                result => result,
+            };
+            result.map_err(|error| error.to_string())
+        };
+        let result = timeout(self.timeout, call)
+            .await
+            .unwrap_or_else(|_| Err(format!("no answer in {:?}", self.timeout)));
+        telemetry::called(result.is_ok());
+        // Even an error from the server can call for a new connection, as READONLY does after a failover.
+        if result.is_err()
+            && let Ok(mut state) = self.state.try_lock()
+            && matches!(*state, State::Open(_, made_at) if Some(made_at) == suspect)
+        {
+            *state = State::Closed;
+        }
+        result.map_err(|error| format!("Redis: {error}"))
+    }
+
+    async fn link(&self) -> Result<(Link, Instant), String> {
+        let mut state = self.state.lock().await;
+        match &*state {
+            State::Open(link, made_at) => return Ok((link.clone(), *made_at)),
+            State::Failed(error, at) if at.elapsed() < RECONNECT_DELAY => return Err(error.clone()),
+            _ => {}
+        }
+        let link = match &self.target {
+            Target::Single(client) => {
+                // The timeout around the whole call covers both.
+                let config = AsyncConnectionConfig::new()
+                    .set_connection_timeout(None)
+                    .set_response_timeout(None);
+                client.get_multiplexed_async_connection_with_config(&config).await.map(Link::Single)
+            }
+            Target::Cluster(client) => client.get_async_connection().await.map(Link::Cluster),
+        };
+        let (link, now) = (link.map_err(|error| format!("can't connect: {error}")), Instant::now());
+        *state = link
+            .clone()
+            .map_or_else(|error| State::Failed(error, now), |link| State::Open(link, now));
+        link.map(|link| (link, now))
+    }
+}

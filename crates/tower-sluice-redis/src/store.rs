@@ -1,0 +1,64 @@
+//! Warm-ups in Redis.
+
+use std::{
+    sync::LazyLock,
+    time::{Duration, SystemTime},
+};
+
+use tower_sluice::warmup::store::{Loaded, Record, Store, StoreError, StoreFuture, StoreKey};
+
+use crate::{Fleet, connection::Script};
+
+static LOAD: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("load.lua")));
+static SWAP: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("swap.lua")));
+
+/// Shares warm-ups between processes. From [`Fleet::store`]; cheap to clone.
+///
+/// Together they never exceed a cap. They share the stage, pauses and health holds, on Redis's
+/// clock, and any of them may advance the plan.
+#[derive(Clone, Debug)]
+pub struct FleetStore {
+    pub(crate) fleet: Fleet,
+}
+
+impl FleetStore {
+    fn key(&self, key: StoreKey<'_>) -> String {
+        self.fleet.key("warmup", key.name, key.key)
+    }
+}
+
+impl Store for FleetStore {
+    fn load<'a>(&'a self, key: StoreKey<'a>) -> StoreFuture<'a, Loaded> {
+        Box::pin(async move {
+            let key = self.key(key);
+            let answer = self.fleet.connection.run(&LOAD, &key, None::<u8>).await;
+            let (seconds, micros, text): (u64, u64, Option<String>) =
+                answer.map_err(StoreError::new)?;
+            let record = text.as_deref().map(serde_json::from_str).transpose();
+            let record = record.map_err(|error| {
+                StoreError::new(format!("can't read the warm-up at {key}: {error}"))
+            })?;
+            let now = SystemTime::UNIX_EPOCH
+                + Duration::from_secs(seconds)
+                + Duration::from_micros(micros);
+            Ok(Loaded::new(record, Some(now)))
+        })
+    }
+
+    fn swap<'a>(
+        &'a self,
+        key: StoreKey<'a>,
+        expected: Option<u64>,
+        record: &'a Record,
+    ) -> StoreFuture<'a, bool> {
+        Box::pin(async move {
+            let text = serde_json::to_string(record).map_err(StoreError::new)?;
+            let args = (expected.map(|id| id.to_string()).unwrap_or_default(), record.id(), text);
+            self.fleet.connection.run(&SWAP, &self.key(key), args).await.map_err(StoreError::new)
+        })
+    }
+
+    fn is_shared(&self) -> bool {
+        true
+    }
+}

@@ -1,0 +1,7 @@
+//! A real `redis-server`, and real processes as nodes. These assert counts, never speed.
+
+mod bucket;
+mod connection;
+mod node;
+mod server;
+mod warmup;
