@@ -46,3 +46,10 @@ groups:
         labels: { severity: critical }
         annotations:
           summary: "The store of {{ $labels.name }} fails, so all traffic goes to shared"
+
+      - alert: SluiceFleetBucketDown
+        expr: sluice_redis_bucket_up == 0
+        for: 2m
+        labels: { severity: critical }
+        annotations:
+          summary: "The bucket {{ $labels.name }} gets no leases, so it refuses or runs at its fallback rate"

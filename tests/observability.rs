@@ -6,8 +6,9 @@ use metrics_util::debugging::DebuggingRecorder;
 use serde_json::{Value, json};
 use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
 use tower_sluice::{AdaptiveConcurrencyLimitLayer, LeakyBucketLayer, WarmupRoutingLayer};
+use tower_sluice_redis::Fleet;
 
-const PREFIXES: [&str; 3] = ["adaptive_concurrency_", "leaky_bucket_", "warmup_"];
+const PREFIXES: [&str; 4] = ["adaptive_concurrency_", "leaky_bucket_", "warmup_", "sluice_redis_"];
 
 /// The name, type, unit and labels of each row of the page's tables.
 fn documented() -> BTreeSet<Vec<String>> {
@@ -45,16 +46,25 @@ async fn the_metrics_page_lists_exactly_what_a_recorder_sees() -> Result<(), Box
         .service(backend);
     client.oneshot(()).await?;
 
+    // A port of ours that refuses connections is enough to make a fleet's bucket report.
+    let socket = tokio::net::TcpSocket::new_v4()?;
+    socket.bind("127.0.0.1:0".parse()?)?;
+    let fleet = Fleet::builder(format!("redis://{}", socket.local_addr()?)).build()?;
+    let source = fleet.bucket("api").fallback(1, Duration::from_secs(1))?;
+    let bucket = LeakyBucketLayer::builder().rate(1, Duration::from_secs(1)).slot_source(source);
+    ServiceBuilder::new().layer(bucket.build()?).service(backend).oneshot(()).await?;
+
     let seen = recorder.snapshotter().snapshot().into_vec().into_iter().map(
         |(key, unit, description, _)| {
             let labels: Vec<_> = key.key().labels().map(|label| label.key()).collect();
-            assert!(labels[0] == "name" && description.is_some(), "{key:?}");
+            assert!(description.is_some(), "{key:?}");
+        let own = labels.strip_prefix(&["name"]).filter(|_| !key.key().name().starts_with("sluice_redis_"));
             let kind = format!("{:?}", key.kind()).to_lowercase();
             vec![
                 key.key().name().into(),
                 kind,
                 unit.unwrap().as_str().into(),
-                labels[1..].join(", "),
+                own.unwrap_or(&labels).join(", "),
             ]
         },
     );

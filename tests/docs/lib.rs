@@ -13,6 +13,11 @@ macro_rules! pages {
 pages! {
     readme: "README.md",
     adaptive_limit: "docs/adaptive-limit.md",
+    clients: "docs/clients.md",
+    configuration: "docs/configuration.md",
+    fleet: "docs/fleet.md",
     leaky_bucket: "docs/leaky-bucket.md",
+    tenants: "docs/tenants.md",
     warmup: "docs/warmup.md",
+    warmup_state: "docs/warmup-state.md",
 }

@@ -1,9 +1,9 @@
 //! The one connection, and running scripts on it.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ErrorKind, FromRedisValue, RedisResult, ServerErrorKind,
+    AsyncConnectionConfig, Client, Cmd, ErrorKind, FromRedisValue, RedisError, RedisResult, ServerErrorKind,
     ToRedisArgs, aio::MultiplexedConnection, cluster::ClusterClient,
     cluster_async::ClusterConnection,
 };
@@ -58,17 +58,16 @@ enum State {
 pub(crate) struct Connection {
     target: Target,
     timeout: Duration,
-    state: Mutex<State>,
+    state: Arc<Mutex<State>>,
 }
 
 impl Connection {
     pub(crate) fn new(target: Target, timeout: Duration) -> Self {
-        Self { target, timeout, state: Mutex::new(State::Closed) }
+        Self { target, timeout, state: Arc::new(Mutex::new(State::Closed)) }
     }
 
     /// Runs `script` on `key`. After an error, it may or may not have run.
-    pub(crate) async fn run<T: FromRedisValue>(
-        &self,
+    pub(crate) async fn run<T: FromRedisValue>(self: &Arc<Self>,
         script: &Script,
         key: &str,
         args: impl ToRedisArgs,
@@ -87,13 +86,17 @@ impl Connection {
                 }
                 result => result,
             };
+            // After a failover the old server answers READONLY. Its other errors are about the call.
+            suspect.take_if(|_| {
+                let kind = result.as_ref().err().map(RedisError::kind);
+                matches!(kind, Some(ErrorKind::Server(kind)) if kind != ServerErrorKind::ReadOnly)
+            });
             result.map_err(|error| error.to_string())
         };
         let result = timeout(self.timeout, call)
             .await
             .unwrap_or_else(|_| Err(format!("no answer in {:?}", self.timeout)));
         telemetry::called(result.is_ok());
-        // Even an error from the server can call for a new connection, as READONLY does after a failover.
         if result.is_err()
             && let Ok(mut state) = self.state.try_lock()
             && matches!(*state, State::Open(_, made_at) if Some(made_at) == suspect)
@@ -103,27 +106,35 @@ impl Connection {
         result.map_err(|error| format!("Redis: {error}"))
     }
 
-    async fn link(&self) -> Result<(Link, Instant), String> {
-        let mut state = self.state.lock().await;
+    async fn link(self: &Arc<Self>) -> Result<(Link, Instant), String> {
+        let mut state = self.state.clone().lock_owned().await;
         match &*state {
             State::Open(link, made_at) => return Ok((link.clone(), *made_at)),
             State::Failed(error, at) if at.elapsed() < RECONNECT_DELAY => return Err(error.clone()),
             _ => {}
         }
-        let link = match &self.target {
+        // A task of its own has the whole timeout, however little this caller has left.
+        let this = self.clone();
+        let connecting = tokio::spawn(async move {
+            let link = match timeout(this.timeout, this.connect()).await {
+                Ok(link) => link.map_err(|error| format!("can't connect: {error}")),
+                Err(_) => Err(format!("can't connect in {:?}", this.timeout)),
+            };
+            let now = Instant::now();
+            *state = link.clone().map_or_else(|error| State::Failed(error, now), |link| State::Open(link, now));
+            link.map(|link| (link, now))
+        });
+        connecting.await.map_err(|error| error.to_string())?
+    }
+
+    async fn connect(&self) -> RedisResult<Link> {
+        match &self.target {
             Target::Single(client) => {
-                // The timeout around the whole call covers both.
-                let config = AsyncConnectionConfig::new()
-                    .set_connection_timeout(None)
-                    .set_response_timeout(None);
+                // Our own timeouts cover both.
+                let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
                 client.get_multiplexed_async_connection_with_config(&config).await.map(Link::Single)
             }
             Target::Cluster(client) => client.get_async_connection().await.map(Link::Cluster),
-        };
-        let (link, now) = (link.map_err(|error| format!("can't connect: {error}")), Instant::now());
-        *state = link
-            .clone()
-            .map_or_else(|error| State::Failed(error, now), |link| State::Open(link, now));
-        link.map(|link| (link, now))
+        }
     }
 }

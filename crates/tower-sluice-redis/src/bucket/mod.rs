@@ -48,7 +48,11 @@ struct Settings {
 struct Common {
     settings: Settings,
     terms: Mutex<Terms>,
+    /// The handle has changed the rates, and no lease has been granted under them yet.
+    is_unannounced: AtomicBool,
     is_up: AtomicBool,
+    /// While Redis is down, one key's task keeps trying for all that have no waiters.
+    has_prober: AtomicBool,
 }
 
 impl FleetBucket {
@@ -86,7 +90,7 @@ impl SlotSource for FleetBucket {
             Arc::new(Common {
                 settings: self.settings.clone(),
                 terms,
-                is_up: AtomicBool::new(true),
+                is_unannounced: false.into(), is_up: true.into(), has_prober: false.into(),
             })
         });
         Box::new(FleetSchedule::new(common.clone(), setup))

@@ -1,7 +1,7 @@
 //! The schedule that a bucket sees.
 
 use std::{
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, atomic::Ordering::Relaxed},
     task::Waker,
     time::Duration,
 };
@@ -20,7 +20,7 @@ use super::{
     wallet::Wallet,
 };
 
-const ONE: Demand = Demand::new(1, 1);
+pub(super) const ONE: Demand = Demand::new(1, 1);
 
 /// One key's part of the fleet's bucket, in this process.
 pub(super) struct Member {
@@ -58,8 +58,8 @@ impl State {
         ));
         let wanted = self.wallet.shortfall(now, waiting, request);
         let has_news =
-            !self.wallet.debt.is_zero() || self.pause_until.is_some() || self.has_new_terms;
-        (self.is_down || has_news || !wanted.is_zero()).then_some((request.min(wanted), wanted))
+            self.wallet.debt != self.wallet.credit || self.pause_until.is_some() || self.has_new_terms;
+        (has_news || !wanted.is_zero()).then_some((request.min(wanted), wanted))
     }
 
     pub(super) fn adopt(&mut self, now: Duration, terms: &Terms) {
@@ -119,7 +119,8 @@ impl FleetSchedule {
     fn update<R>(&self, now: Duration, change: impl FnOnce(&mut State) -> R) -> R {
         let mut state = lock(&self.0.state);
         let result = change(&mut state);
-        if !state.is_leasing && state.wish(now).is_some() {
+        let needs_probe = state.is_down && !self.0.common.has_prober.load(Relaxed);
+        if !state.is_leasing && (needs_probe || state.wish(now).is_some()) {
             state.is_leasing = true;
             drop(state);
             lease_in_background(&self.0);
@@ -130,7 +131,11 @@ impl FleetSchedule {
 
 impl Schedule for FleetSchedule {
     fn next_slot(&mut self, now: Duration, ahead: Demand) -> NextSlot {
-        let slot = lock(&self.0.state).next_slot(now, ahead);
+        let mut state = lock(&self.0.state);
+        // Another key may have found that Redis is back.
+        state.is_down &= state.is_leasing || !self.0.common.is_up.load(Relaxed);
+        let slot = state.next_slot(now, ahead);
+        drop(state);
         // What was in hand may have expired while requests wait.
         if matches!(slot, NextSlot::Unknown | NextSlot::Unavailable) {
             self.update(now, |_| ());
@@ -149,14 +154,15 @@ impl Schedule for FleetSchedule {
                 }
                 _ => state.wallet.spend(now, state.terms.span_of(Demand::new(1, cost))),
             }
-            // The bucket reports its queue only afterwards, and this request must not be leased for.
-            state.waiting = state.waiting - Demand::new(1, cost);
         });
     }
 
     fn settle(&mut self, now: Duration, estimated: u64, actual: u64) {
         self.update(now, |state| {
             state.pacer.settle(now, estimated, actual);
+            if let Some(fallback) = state.fallback.as_mut().filter(|_| state.is_down) {
+                return fallback.settle(now, estimated, actual);
+            }
             let [charged, due] =
                 [estimated, actual].map(|cost| state.terms.span_of(Demand::new(1, cost)));
             state.wallet.spend(now, due.saturating_sub(charged));
@@ -171,6 +177,7 @@ impl Schedule for FleetSchedule {
             // Every key is told of one change, which takes one revision.
             if terms.rates != next.rates {
                 *terms = next;
+                self.0.common.is_unannounced.store(true, Relaxed);
             }
             terms.clone()
         };

@@ -190,3 +190,26 @@ async fn a_higher_revision_of_the_rate_is_adopted_and_a_conflict_is_an_error() {
     eventually("Redis had the change", async || stored().await == "cost:1/3600000000000").await;
     eventually("the handle's change spread", async || is_held(call(&new)).await).await;
 }
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn in_back_pressure_mode_every_waiter_gets_its_turn() {
+    let redis = Redis::start().await;
+    let builder = LeakyBucketLayer::builder().rate(10, SECOND).backpressure();
+    let layer = builder.slot_source(redis.fleet().bucket("api")).build().unwrap();
+    let client = layer.layer(service_fn(async |()| Ok::<_, BoxError>(())));
+    let calls = timeout(90 * SECOND, join_all((0..4).map(|_| client.clone().oneshot(())))).await;
+    assert!(calls.unwrap().iter().all(Result::is_ok));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn a_handle_raises_the_rate_at_once_even_on_a_node_that_is_behind() {
+    let redis = Redis::start().await;
+    let node = |revision| bucket(1, HOUR / 4, redis.fleet().bucket("api").revision(revision)).build().unwrap();
+    let (behind, current) = (node(0), node(5));
+    call(&current).await.unwrap();
+    behind.handle().set_rate(100, SECOND).unwrap();
+    assert_eq!(timeout(90 * SECOND, join_all((0..5).map(|_| call(&behind)))).await.unwrap(), [Ok(()); 5]);
+    assert_eq!(redis.command::<u64>("HGET sluice:v1:bucket:api revision"), 6);
+}

@@ -66,7 +66,7 @@ struct Counts {
     any_success: bool,
     peak: usize,
     had_waiters: bool,
-    /// When the last member started, and the longest RTT in the band so far.
+    /// When the last member started.
     sealed_at: Option<Duration>,
 }
 
