@@ -58,7 +58,9 @@ async fn the_metrics_page_lists_exactly_what_a_recorder_sees() -> Result<(), Box
         |(key, unit, description, _)| {
             let labels: Vec<_> = key.key().labels().map(|label| label.key()).collect();
             assert!(description.is_some(), "{key:?}");
-        let own = labels.strip_prefix(&["name"]).filter(|_| !key.key().name().starts_with("sluice_redis_"));
+            let own = labels
+                .strip_prefix(&["name"])
+                .filter(|_| !key.key().name().starts_with("sluice_redis_"));
             let kind = format!("{:?}", key.kind()).to_lowercase();
             vec![
                 key.key().name().into(),

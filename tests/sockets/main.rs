@@ -6,3 +6,5 @@ mod hyper_client;
 mod reqwest_client;
 mod streaming;
 mod support;
+mod tenants;
+mod tower_stack;

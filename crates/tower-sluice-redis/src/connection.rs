@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ErrorKind, FromRedisValue, RedisError, RedisResult, ServerErrorKind,
-    ToRedisArgs, aio::MultiplexedConnection, cluster::ClusterClient,
+    AsyncConnectionConfig, Client, Cmd, ErrorKind, FromRedisValue, RedisError, RedisResult,
+    ServerErrorKind, ToRedisArgs, aio::MultiplexedConnection, cluster::ClusterClient,
     cluster_async::ClusterConnection,
 };
 use tokio::{
@@ -18,8 +18,8 @@ use crate::telemetry;
 const RECONNECT_DELAY: Duration = Duration::from_millis(200);
 
 pub(crate) enum Target {
-    Single(Client),
-    Cluster(ClusterClient),
+    Single(Box<Client>),
+    Cluster(Box<ClusterClient>),
 }
 
 #[derive(Clone)]
@@ -67,7 +67,8 @@ impl Connection {
     }
 
     /// Runs `script` on `key`. After an error, it may or may not have run.
-    pub(crate) async fn run<T: FromRedisValue>(self: &Arc<Self>,
+    pub(crate) async fn run<T: FromRedisValue>(
+        self: &Arc<Self>,
         script: &Script,
         key: &str,
         args: impl ToRedisArgs,
@@ -121,7 +122,9 @@ impl Connection {
                 Err(_) => Err(format!("can't connect in {:?}", this.timeout)),
             };
             let now = Instant::now();
-            *state = link.clone().map_or_else(|error| State::Failed(error, now), |link| State::Open(link, now));
+            *state = link
+                .clone()
+                .map_or_else(|error| State::Failed(error, now), |link| State::Open(link, now));
             link.map(|link| (link, now))
         });
         connecting.await.map_err(|error| error.to_string())?
@@ -131,7 +134,9 @@ impl Connection {
         match &self.target {
             Target::Single(client) => {
                 // Our own timeouts cover both.
-                let config = AsyncConnectionConfig::new().set_connection_timeout(None).set_response_timeout(None);
+                let config = AsyncConnectionConfig::new()
+                    .set_connection_timeout(None)
+                    .set_response_timeout(None);
                 client.get_multiplexed_async_connection_with_config(&config).await.map(Link::Single)
             }
             Target::Cluster(client) => client.get_async_connection().await.map(Link::Cluster),

@@ -153,9 +153,9 @@ impl Builder {
             .clone()
             .map(|pem| TlsCertificates { client_tls: None, root_cert: Some(pem) });
         Ok(match (self.is_cluster, nodes.first().cloned(), certificates) {
-            (false, Some(node), None) => Target::Single(Client::open(node)?),
+            (false, Some(node), None) => Target::Single(Client::open(node)?.into()),
             (false, Some(node), Some(certificates)) => {
-                Target::Single(Client::build_with_tls(node, certificates)?)
+                Target::Single(Client::build_with_tls(node, certificates)?.into())
             }
             (.., certificates) => {
                 let builder = ClusterClient::builder(nodes)
@@ -165,7 +165,8 @@ impl Builder {
                     certificates
                         .into_iter()
                         .fold(builder, |builder, it| builder.certs(it))
-                        .build()?,
+                        .build()?
+                        .into(),
                 )
             }
         })

@@ -14,8 +14,8 @@ use crate::{
     scenario::{self, Distribution, WhenBusy},
 };
 
-/// A refusal takes this part of the service time.
-const REFUSAL_TIME: f64 = 0.1;
+/// With refusals that took no time, a client could spin and time would never pass.
+const MIN_REFUSAL_TIME: f64 = 0.001;
 
 /// The backend's settings at one time.
 #[derive(Clone, Copy, Debug)]
@@ -152,7 +152,9 @@ impl Backend {
         }
         if let Some(refusal) = refusal {
             engine::sleep(
-                Duration::from_secs_f64(REFUSAL_TIME * now.mean_latency) + self.spec.path_delay.0,
+                Duration::from_secs_f64(
+                    self.spec.refusal_time.0.max(MIN_REFUSAL_TIME) * now.mean_latency,
+                ) + self.spec.path_delay.0,
             )
             .await;
             return Err(refusal);

@@ -94,7 +94,7 @@ impl Callers {
             }
             engine::sleep_until(next).await;
             let (this, mut client) = (self.clone(), self.client());
-            engine::spawn(async move { drop(this.send(&mut client).await.await) });
+            engine::spawn(async move { this.send(&mut client).await.map(drop).await });
         }
     }
 

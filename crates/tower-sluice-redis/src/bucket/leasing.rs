@@ -65,7 +65,12 @@ pub(super) fn lease_in_background(member: &Arc<Member>) {
             let result = member.lease(order).await;
             let error = result.as_ref().err().map(String::as_str);
             let was_up = common.is_up.swap(error.is_none(), Relaxed);
-            telemetry::bucket_leased(&common.settings.name, error, was_up, common.settings.fallback.is_some());
+            telemetry::bucket_leased(
+                &common.settings.name,
+                error,
+                was_up,
+                common.settings.fallback.is_some(),
+            );
             lock(&member.state).is_down = error.is_some();
             member.waker.wake_by_ref();
             drop(member);
@@ -100,7 +105,8 @@ impl Member {
         state.is_leasing = wish.is_some();
         let (least, wanted) = wish?;
         state.has_new_terms = false;
-        let (debt, credit) = (mem::take(&mut state.wallet.debt), mem::take(&mut state.wallet.credit));
+        let (debt, credit) =
+            (mem::take(&mut state.wallet.debt), mem::take(&mut state.wallet.credit));
         Some(Order { terms, least, wanted, debt, credit, pause_until: state.pause_until.take() })
     }
 
@@ -109,7 +115,13 @@ impl Member {
         let (asked_at, ours) = (self.origin.elapsed(), terms.encode_rates());
         let pause = pause_until.unwrap_or_default().saturating_sub(asked_at);
         let spans = [terms.span_of(ONE), least, wanted].map(micros);
-        let args = (format!("{:020}", terms.revision), &ours, &spans[..], micros(debt) - micros(credit), micros(pause));
+        let args = (
+            format!("{:020}", terms.revision),
+            &ours,
+            &spans[..],
+            micros(debt) - micros(credit),
+            micros(pause),
+        );
         let answer: Result<(String, u64, String, u64, u64), _> =
             self.common.settings.fleet.connection.run(&LEASE, &self.key, args).await;
 
@@ -144,7 +156,8 @@ impl Member {
 
     /// Redis has `theirs` as `revision`, which is not below that of the terms that were `asked`.
     fn reconcile(&self, asked: &Terms, revision: u64, theirs: &str) -> Result<(), String> {
-        let stored = Terms::decode(revision, theirs).ok_or_else(|| format!("can't read the rates at {}", self.key))?;
+        let stored = Terms::decode(revision, theirs)
+            .ok_or_else(|| format!("can't read the rates at {}", self.key))?;
         let mut current = lock(&self.common.terms);
         if *current != *asked {
             // Another key, or the handle, has moved them on since.

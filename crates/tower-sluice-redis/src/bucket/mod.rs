@@ -90,7 +90,9 @@ impl SlotSource for FleetBucket {
             Arc::new(Common {
                 settings: self.settings.clone(),
                 terms,
-                is_unannounced: false.into(), is_up: true.into(), has_prober: false.into(),
+                is_unannounced: false.into(),
+                is_up: true.into(),
+                has_prober: false.into(),
             })
         });
         Box::new(FleetSchedule::new(common.clone(), setup))

@@ -57,8 +57,9 @@ impl State {
             self.waiting.cost.max(self.waiting.requests),
         ));
         let wanted = self.wallet.shortfall(now, waiting, request);
-        let has_news =
-            self.wallet.debt != self.wallet.credit || self.pause_until.is_some() || self.has_new_terms;
+        let has_news = self.wallet.debt != self.wallet.credit
+            || self.pause_until.is_some()
+            || self.has_new_terms;
         (has_news || !wanted.is_zero()).then_some((request.min(wanted), wanted))
     }
 

@@ -206,10 +206,15 @@ async fn in_back_pressure_mode_every_waiter_gets_its_turn() {
 #[ignore = "needs redis-server"]
 async fn a_handle_raises_the_rate_at_once_even_on_a_node_that_is_behind() {
     let redis = Redis::start().await;
-    let node = |revision| bucket(1, HOUR / 4, redis.fleet().bucket("api").revision(revision)).build().unwrap();
+    let node = |revision| {
+        bucket(1, HOUR / 4, redis.fleet().bucket("api").revision(revision)).build().unwrap()
+    };
     let (behind, current) = (node(0), node(5));
     call(&current).await.unwrap();
     behind.handle().set_rate(100, SECOND).unwrap();
-    assert_eq!(timeout(90 * SECOND, join_all((0..5).map(|_| call(&behind)))).await.unwrap(), [Ok(()); 5]);
+    assert_eq!(
+        timeout(90 * SECOND, join_all((0..5).map(|_| call(&behind)))).await.unwrap(),
+        [Ok(()); 5]
+    );
     assert_eq!(redis.command::<u64>("HGET sluice:v1:bucket:api revision"), 6);
 }

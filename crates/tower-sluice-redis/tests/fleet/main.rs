@@ -2,6 +2,7 @@
 
 mod bucket;
 mod connection;
+mod faults;
 mod node;
 mod server;
 mod warmup;

@@ -102,7 +102,11 @@ pub async fn serve_if_node() {
                 .max_wait(HOUR)
                 .slot_source(fleet.bucket("test"));
             let client = bucket.build().unwrap().layer(backend);
-            let caller = async || while client.clone().oneshot(()).await.is_ok() {};
+            let caller = async || loop {
+                if client.clone().oneshot(()).await.is_err() {
+                    sleep(Duration::from_millis(10)).await;
+                }
+            };
             return drop(futures_util::future::join_all((0..16).map(|_| caller())).await);
         }
         let plan = Plan::new([Stage::per_day(amount)]).unwrap();

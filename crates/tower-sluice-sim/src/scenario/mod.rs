@@ -43,6 +43,7 @@ pub struct Backend {
     pub path_delay: Time,
     pub when_busy: WhenBusy,
     pub rate_limit: Option<RateLimit>,
+    pub refusal_time: Share,
     pub errors: Share,
     pub changes: Vec<Change>,
 }
@@ -58,6 +59,7 @@ impl Default for Backend {
             path_delay: Time::default(),
             when_busy: WhenBusy::Queue,
             rate_limit: None,
+            refusal_time: Share(0.1),
             errors: Share(0.0),
             changes: Vec::new(),
         }

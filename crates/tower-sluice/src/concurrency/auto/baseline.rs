@@ -23,13 +23,16 @@ const PRIOR_SPREAD: f64 = 1.0;
 const PRIOR_SAMPLES: f64 = 10.0;
 
 /// A smaller difference from the baseline is averaged in, however significant.
-const MIN_SHIFT: f64 = 0.04;
+pub(super) const MIN_SHIFT: f64 = 0.04;
 
 /// The spread remembers about this many samples, and the mean, with its long tail, this many.
 const RECENT_SAMPLES: f64 = 400.0;
 const MEAN_SAMPLES: f64 = 1_500.0;
 /// The baseline remembers about this many unloaded rounds.
 const BASELINE_ROUNDS: f64 = 3.0;
+/// Rounds with more error than this rarely differ significantly, so a baseline that includes other
+/// clients' queue would take long to shed it. Those that read lower weigh as much as all before.
+const ROUGH: f64 = 0.08;
 
 /// The weight of one round in the smoothed level, against which a drop is seen.
 const LEVEL_WEIGHT: f64 = 0.3;
@@ -112,7 +115,9 @@ impl Baseline {
             (self.unloaded, self.tail, self.tail_spread) = Default::default();
         }
         let Level { rtt, tail, tail_spread, samples, .. } = self.measured;
-        let (memory, unit) = (BASELINE_ROUNDS * samples, rtt.max(f64::MIN_POSITIVE));
+        let is_rough_drop = self.delay().0 < 0.0 && self.latest_error() > ROUGH;
+        let memory = if is_rough_drop { samples } else { BASELINE_ROUNDS * samples };
+        let unit = rtt.max(f64::MIN_POSITIVE);
         self.unloaded.add(rtt, samples, memory);
         self.tail.add(tail / unit, samples, memory);
         self.tail_spread.add(tail_spread / unit, samples, memory);

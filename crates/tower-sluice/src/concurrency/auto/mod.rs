@@ -210,13 +210,14 @@ impl Auto {
             }
             Phase::Probe(_) => {
                 let planned = per_rtt * Schedule::length_in_rtts(&self.baseline);
+                // Noise may stretch a dip, and more so one that has only a request at a time to go by.
+                let stretch = if self.window < 1.5 { 3.0 } else { 2.0 };
                 self.baseline
                     .samples_for(RAMP_PRECISION)
-                    .clamp(planned, 2.0 * planned)
+                    .clamp(planned, stretch * planned)
                     .max(MIN_ROUND)
             }
         };
         self.cohort.begin(first, size, per_rtt, control.limit());
     }
 }
-

@@ -2,6 +2,7 @@
 
 use super::{
     Auto, MAX_SPACING, Phase, SIGNIFICANT,
+    baseline::MIN_SHIFT,
     cohort::Reading,
     descent::Descent,
     failures::{Ceiling, Streak},
@@ -16,6 +17,9 @@ const QUEUE_SHARE: f64 = 0.07;
 const QUEUE_PER_ROOT: f64 = 0.4;
 /// However small the limit or unsure the baseline, the queue is no larger a share than this.
 const MAX_QUEUE_SHARE: f64 = 0.175;
+/// With one or two requests in flight, one more is a large step, so the bar for it is higher.
+const TINY_WINDOW: f64 = 2.5;
+const TINY_QUEUE_SHARE: f64 = 0.1;
 
 /// Each round closes this much of the gap to the target. More would amplify noise.
 const GAIN: f64 = 0.5;
@@ -60,7 +64,8 @@ impl Auto {
         let is_swamped = queue_share(delay - SIGNIFICANT * error) > SWAMPED_TARGETS * target;
         let is_steering = reading.reached_limit || is_swamped;
         self.probes.note_round(is_steering, queue > target / 2.0 || reading.tally.failures > 0);
-        if self.baseline.is_clearly_too_high() {
+        // No queue makes a round faster than the unloaded backend, so this needs little proof.
+        if delay < -error - MIN_SHIFT {
             self.baseline.learn();
             self.probes.doubt();
         }
@@ -93,7 +98,12 @@ impl Auto {
     }
 
     /// Spaced requests have no queue to steer by, and are too few to be sure of overload.
-    pub(super) fn unspace(&mut self, reading: &Reading, old_time_scale: f64, control: &mut Control) {
+    pub(super) fn unspace(
+        &mut self,
+        reading: &Reading,
+        old_time_scale: f64,
+        control: &mut Control,
+    ) {
         self.baseline.learn();
         // It is the spacing that the backend cares about, so that stays when the RTT is revised.
         let revision = self.baseline.time_scale() / old_time_scale;
@@ -128,7 +138,10 @@ impl Auto {
             if reading.is_mostly_cancelled { Reason::Cancellations } else { Reason::Overload };
         let used = self.window.min(reading.peak);
         (self.phase, self.quiet_rounds) = (Phase::Track, 0);
-        let is_outage = self.last_success <= std::mem::replace(&mut self.last_cut, control.now());
+        // Refusals can come so fast that several cuts fall between two successes.
+        let silence = (control.now() - self.last_success).as_secs_f64();
+        let is_outage = self.last_success <= std::mem::replace(&mut self.last_cut, control.now())
+            && (self.baseline.mean().is_none() || silence > self.baseline.time_scale());
         self.probes.note_round(!is_outage, true);
         self.streak.add(used, reading.tally);
 
@@ -219,7 +232,11 @@ impl Auto {
         // A newcomer's baseline includes the queue of those before it, so it adds little of its own.
         let per_root = if self.probes.has_checked() { QUEUE_PER_ROOT } else { 0.0 };
         let share = QUEUE_SHARE.max(per_root / window.sqrt());
-        share.max(BASELINE_MARGIN * self.baseline.error()).min(MAX_QUEUE_SHARE)
+        share.max(BASELINE_MARGIN * self.baseline.error()).min(if window < TINY_WINDOW {
+            TINY_QUEUE_SHARE
+        } else {
+            MAX_QUEUE_SHARE
+        })
     }
 }
 
