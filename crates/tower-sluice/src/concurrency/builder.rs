@@ -85,7 +85,8 @@ impl<M, C, H> Builder<M, C, H> {
         self
     }
 
-    /// The limit to start at, from the minimum to the maximum. Default: the minimum.
+    /// The limit to start at, from the minimum to the maximum. Default: the minimum, or the
+    /// algorithm's own choice.
     pub fn initial_concurrency(mut self, initial: usize) -> Self {
         self.settings.initial = Some(initial);
         self

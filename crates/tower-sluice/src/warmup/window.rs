@@ -11,6 +11,9 @@ const MET_TENTHS: u64 = 9;
 const CHANCE_LULL: f64 = 0.04;
 const CHANCE_LULL_UNITS: f64 = 8.0;
 
+/// With no earlier window to go by, a long lull is taken as a sign of this much more to come.
+const FIRST_WINDOW_GUESS: f64 = 0.5;
+
 /// A sliding window is counted in this many slices, and holds back about one slice's worth.
 pub(super) const SLICES: u32 = 48;
 
@@ -40,7 +43,13 @@ impl Lull {
 
     fn grow(&mut self, share_of_window: f64) {
         self.now = (self.now + share_of_window).min(1.0);
-        self.peak = self.peak.max((self.now + self.ended).min(1.0));
+        let is_first_window = self.previous_peak == 0.0;
+        let to_come = if is_first_window {
+            FIRST_WINDOW_GUESS * (self.now - CHANCE_LULL).max(0.0)
+        } else {
+            0.0
+        };
+        self.peak = self.peak.max((self.now + self.ended + to_come).min(1.0));
     }
 }
 
