@@ -1,6 +1,7 @@
 //! Measures tower-sluice beside its peers. Compare only figures from one run.
 
 mod sockets;
+mod speed;
 
 use clap::{Parser, Subcommand};
 use tower::BoxError;
@@ -14,12 +15,15 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    /// What a call, a release and a waiter cost.
+    Speed(speed::Options),
     /// Adaptive limits against axum backends on loopback.
     Sockets(sockets::Options),
 }
 
 fn main() -> Result<(), BoxError> {
     match Cli::parse().command {
+        Command::Speed(options) => speed::run(&options),
         Command::Sockets(options) => sockets::run(&options),
     }
 }

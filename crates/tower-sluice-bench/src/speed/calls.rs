@@ -1,0 +1,209 @@
+//! The cost of a call that doesn't wait: `ready`, `call` and the response, in a loop.
+
+use std::{
+    hint::black_box,
+    num::NonZeroU32,
+    sync::{Arc, Barrier},
+    time::Duration,
+};
+
+use futures_util::{FutureExt, future::BoxFuture};
+use governor::{Quota, RateLimiter};
+use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
+use tokio::{runtime::Runtime, time::Instant};
+use tower::{BoxError, Layer, Service, ServiceBuilder, ServiceExt, limit::ConcurrencyLimit};
+use tower_resilience_adaptive::{AdaptiveLimiterLayer, Aimd};
+use tower_resilience_ratelimiter::RateLimiterLayer;
+use tower_sluice::{
+    AdaptiveConcurrencyLimitLayer, LeakyBucketLayer, WarmupRoutingLayer,
+    warmup::{Plan, Stage},
+};
+
+use super::{OUT_OF_REACH, SECOND, backend, median, print_header, runtime};
+
+const ROUNDS: usize = 21;
+const CALLS_PER_ROUND: u32 = 200_000;
+
+const TOWER: &str = "tower `ConcurrencyLimit`";
+const TOWER_ACC: &str = "tower-acc AIMD";
+const GOVERNOR: &str = "governor, called directly";
+
+/// Makes one thread's loop of so many calls.
+type Calls = Box<dyn Fn(u32) -> BoxFuture<'static, ()>>;
+
+struct Subject {
+    name: String,
+    calls: Calls,
+}
+
+impl Subject {
+    fn service<S>(name: impl Into<String>, service: S) -> Self
+    where
+        S: Service<(), Error: ToString, Future: Send> + Clone + Send + 'static,
+    {
+        let calls = move |count| {
+            let mut service = service.clone();
+            Box::pin(async move {
+                for _ in 0..count {
+                    let response = succeeded(service.ready().await).call(());
+                    black_box(succeeded(response.await));
+                }
+            }) as BoxFuture<'static, ()>
+        };
+        Self { name: name.into(), calls: Box::new(calls) }
+    }
+
+    /// Nanoseconds a call, on each of `threads` threads that call at once.
+    fn time(&self, runtime: &Runtime, threads: usize) -> Result<f64, BoxError> {
+        // A barrier that blocks puts each loop on a worker of its own.
+        let barrier = Arc::new(Barrier::new(threads));
+        let spawn = |_| {
+            let (barrier, calls) = (barrier.clone(), (self.calls)(CALLS_PER_ROUND));
+            runtime.spawn(async move {
+                barrier.wait();
+                let start = Instant::now();
+                calls.await;
+                start.elapsed()
+            })
+        };
+        let mut longest = Duration::ZERO;
+        for task in (0..threads).map(spawn).collect::<Vec<_>>() {
+            longest = longest.max(runtime.block_on(task)?);
+        }
+        Ok(longest.as_secs_f64() * 1e9 / f64::from(CALLS_PER_ROUND))
+    }
+
+    /// Counts on the calling thread only.
+    fn allocations(&self, runtime: &Runtime) -> f64 {
+        let calls = (self.calls)(10_000);
+        allocation_counter::measure(|| runtime.block_on(calls)).count_total as f64 / 1e4
+    }
+}
+
+fn succeeded<T>(result: Result<T, impl ToString>) -> T {
+    result.unwrap_or_else(|error| panic!("a call failed: {}", error.to_string()))
+}
+
+fn ours(suffix: &str) -> Result<Vec<Subject>, BoxError> {
+    let limit = AdaptiveConcurrencyLimitLayer::builder().build()?;
+    let bucket = LeakyBucketLayer::builder().rate(OUT_OF_REACH.into(), SECOND).build()?;
+    let warmup = WarmupRoutingLayer::builder().dedicated(backend()).build()?;
+    Ok(vec![
+        Subject::service(format!("**adaptive limit**{suffix}"), limit.layer(backend())),
+        Subject::service(format!("**bucket**{suffix}"), bucket.layer(backend())),
+        Subject::service(format!("**warm-up**{suffix}"), warmup.layer(backend())),
+    ])
+}
+
+/// The paths that default settings seldom take under a flood.
+fn our_other_paths() -> Result<Vec<Subject>, BoxError> {
+    let queue = AdaptiveConcurrencyLimitLayer::builder().queue(100, SECOND).build()?;
+    let bucket = LeakyBucketLayer::builder().rate(OUT_OF_REACH.into(), SECOND);
+    let (backpressure, exact) =
+        (bucket.clone().backpressure().build()?, bucket.allowance(Duration::ZERO).build()?);
+    let warmup = || WarmupRoutingLayer::builder().dedicated(backend());
+    let roomy = warmup().plan(Plan::new([Stage::per_hour(1_000_000_000_000)])?).build()?;
+    let finished = warmup().build()?;
+    finished.handle().finish();
+    Ok(vec![
+        Subject::service("adaptive limit, queue mode", queue.layer(backend())),
+        Subject::service("bucket, back-pressure", backpressure.layer(backend())),
+        Subject::service("bucket, reading the clock each time", exact.layer(backend())),
+        Subject::service("warm-up, to dedicated under a cap", roomy.layer(backend())),
+        Subject::service("warm-up, plan ended", finished.layer(backend())),
+    ])
+}
+
+fn peers() -> Result<Vec<Subject>, BoxError> {
+    let rate = OUT_OF_REACH as usize;
+    let buffered =
+        ServiceBuilder::new().buffer(1_024).rate_limit(rate as u64, SECOND).service(backend());
+    let acc = tower_acc::ConcurrencyLimit::new(backend(), tower_acc::Aimd::builder().build());
+    let adaptive =
+        AdaptiveLimiterLayer::new(AdaptiveLimiterLayer::<Aimd>::builder().aimd().build()?);
+    let limiter =
+        RateLimiterLayer::builder().limit_for_period(rate).refresh_period(SECOND).build()?;
+
+    let quota = Quota::per_second(NonZeroU32::try_from(OUT_OF_REACH)?);
+    let governor = Arc::new(RateLimiter::direct(quota));
+    let governor = move |count| {
+        let governor = governor.clone();
+        async move { (0..count).for_each(|_| succeeded(governor.check())) }.boxed()
+    };
+    let leaky = leaky_bucket::RateLimiter::builder().initial(rate).max(rate).refill(rate).build();
+    let leaky = Arc::new(leaky);
+    let leaky = move |count| {
+        let leaky = leaky.clone();
+        Box::pin(async move {
+            for _ in 0..count {
+                leaky.acquire_one().await;
+            }
+        }) as BoxFuture<'static, ()>
+    };
+    Ok(vec![
+        Subject::service(TOWER, ConcurrencyLimit::new(backend(), 1_000)),
+        Subject::service("tower `Buffer` + `RateLimit`", buffered),
+        Subject::service(TOWER_ACC, acc),
+        Subject::service("tower-resilience adaptive", adaptive.layer(backend())),
+        Subject::service("tower-resilience rate limiter", limiter.layer(backend())),
+        Subject { name: GOVERNOR.into(), calls: Box::new(governor) },
+        Subject { name: "leaky-bucket, called directly".into(), calls: Box::new(leaky) },
+    ])
+}
+
+/// Layers register their metrics at the first request, with the recorder that is current then.
+fn recorded(runtime: &Runtime, recorder: &PrometheusRecorder) -> Result<Vec<Subject>, BoxError> {
+    let subjects = ours(", Prometheus recorder")?;
+    metrics::with_local_recorder(recorder, || {
+        subjects.iter().for_each(|subject| runtime.block_on((subject.calls)(1)));
+    });
+    Ok(subjects)
+}
+
+struct Row {
+    name: String,
+    /// Nanoseconds a call, in each round.
+    rounds: Vec<f64>,
+    allocations: f64,
+}
+
+fn measure(threads: usize) -> Result<Vec<Row>, BoxError> {
+    let (runtime, recorder) = (runtime(threads)?, PrometheusBuilder::new().build_recorder());
+    let peers = runtime.block_on(async { peers() })?;
+    let groups = [ours("")?, our_other_paths()?, recorded(&runtime, &recorder)?, peers];
+    let subjects: Vec<_> = groups.into_iter().flatten().collect();
+    let mut rounds = vec![Vec::new(); subjects.len()];
+    for _ in 0..ROUNDS {
+        for (subject, rounds) in subjects.iter().zip(&mut rounds) {
+            rounds.push(subject.time(&runtime, threads)?);
+        }
+        recorder.handle().run_upkeep();
+    }
+    let row = |(subject, rounds): (Subject, _)| Row {
+        allocations: subject.allocations(&runtime),
+        name: subject.name,
+        rounds,
+    };
+    Ok(subjects.into_iter().zip(rounds).map(row).collect())
+}
+
+pub fn run() -> Result<(), BoxError> {
+    let tables = [measure(1)?, measure(2)?];
+    let ratios = ["x tower's limit", "x tower-acc", "x governor"];
+    print_header(&[&["On 1 thread / on 2", "ns a call"], &ratios[..], &["Allocations"]].concat());
+    for (index, Row { name, allocations, .. }) in tables[0].iter().enumerate() {
+        let nanos =
+            tables.each_ref().map(|rows| format!("{:.0}", median(rows[index].rounds.clone())));
+        let ratio_to = |peer: &str| {
+            let ratio = |rows: &Vec<Row>| {
+                let theirs = rows.iter().filter(|row| row.name == peer).flat_map(|row| &row.rounds);
+                let by_round = rows[index].rounds.iter().zip(theirs).map(|(it, peer)| it / peer);
+                format!("{:.2}", median(by_round.collect()))
+            };
+            tables.each_ref().map(ratio).join(" / ")
+        };
+        let (nanos, ratios) = (nanos.join(" / "), [TOWER, TOWER_ACC, GOVERNOR].map(ratio_to));
+        println!("| {name} | {nanos} | {} | {allocations:.0} |", ratios.join(" | "));
+    }
+    Ok(())
+}
