@@ -43,3 +43,23 @@ impl Clock {
         self.origin + time.min(LONGEST_SPAN)
     }
 }
+
+/// A time in one word, where size matters: in futures, and in each of a million waiters.
+///
+/// After 584 years it is [`NEVER`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Stamp(u64);
+
+impl Stamp {
+    pub(crate) const NEVER: Self = Self(u64::MAX);
+
+    #[inline]
+    pub(crate) fn of(time: Duration) -> Self {
+        Self(u64::try_from(time.as_nanos()).unwrap_or(u64::MAX))
+    }
+
+    #[inline]
+    pub(crate) fn time(self) -> Duration {
+        if self == Self::NEVER { NEVER } else { Duration::from_nanos(self.0) }
+    }
+}

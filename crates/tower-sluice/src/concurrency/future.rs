@@ -80,19 +80,13 @@ where
     }
 }
 
-#[inline]
+#[inline(always)]
 fn conclude<T, E: 'static, H: Hold<T>>(
     result: Result<T, E>,
-    slot: Slot,
+    mut slot: Slot,
     classifier: &impl Classify<T, E>,
     hold: &H,
 ) -> Result<H::Response, E> {
-    let outcome = judge(classifier, &result);
-    match result {
-        Ok(response) => Ok(hold.answer(response, outcome, slot)),
-        Err(error) => {
-            slot.finish(outcome);
-            Err(error)
-        }
-    }
+    slot.answer(judge(classifier, &result));
+    result.map(|response| hold.hold(response, slot))
 }

@@ -8,8 +8,8 @@ use super::{
     telemetry::{Reported, Telemetry},
 };
 use crate::{
-    InvalidSetting,
-    clock::Clock,
+    InvalidSetting, Outcome,
+    clock::{Clock, Stamp},
     error::require,
     sync::{AtomicUsize, Ordering::Relaxed},
     wait::{
@@ -46,10 +46,11 @@ impl Bounds {
     }
 }
 
+#[repr(C)]
 pub(crate) struct Shared {
-    pub(super) telemetry: Arc<Telemetry>,
     /// How many more requests go untimed.
     skip: AtomicUsize,
+    pub(super) telemetry: Arc<Telemetry>,
 }
 
 impl Shared {
@@ -93,24 +94,48 @@ impl ConcurrencyGate {
 
 impl Limiter<ConcurrencyGate> {
     /// Tells the algorithm of a start. Returns the request's sequence number and start time.
-    pub(super) fn start_timed(&self) -> (u64, Duration) {
+    #[cold]
+    pub(super) fn start_timed(&self) -> (u64, Stamp) {
         self.consult(|algorithm, control| {
             let sequence = control.started;
             control.started += 1;
+            self.shared.telemetry.started(control.in_flight);
             algorithm.on_start(control);
-            (sequence, control.now)
+            (sequence, Stamp::of(control.now))
         })
     }
 
-    pub(super) fn finish_timed(&self, sample: impl FnOnce(Duration) -> Sample) {
+    #[cold]
+    pub(super) fn finish_timed(
+        &self,
+        sequence: u64,
+        started_at: Stamp,
+        answered_at: Option<Stamp>,
+        outcome: Option<Outcome>,
+    ) {
         self.consult(|algorithm, control| {
-            let sample = sample(control.now);
-            self.shared.telemetry.sampled(&sample);
+            let started_at = started_at.time();
+            let rtt = answered_at.map_or(control.now, Stamp::time).saturating_sub(started_at);
+            let sample = Sample { sequence, started_at, rtt, outcome };
+            self.shared.telemetry.finished(&sample, control.in_flight.saturating_sub(1));
             algorithm.on_finish(&sample, control);
         });
     }
 
-    pub(super) fn consult<R>(&self, ask: impl FnOnce(&mut dyn Algorithm, &mut Control) -> R) -> R {
+    #[cold]
+    pub(super) fn untimed_overload(&self, retry_after: Option<Duration>) {
+        self.consult(|algorithm, control| algorithm.on_untimed_overload(retry_after, control));
+    }
+
+    #[inline]
+    pub(super) fn free_place(&self) {
+        if self.door.leave() {
+            self.update(|_| ());
+        }
+        self.shared.telemetry.in_flight_changed(-1.0);
+    }
+
+    fn consult<R>(&self, ask: impl FnOnce(&mut dyn Algorithm, &mut Control) -> R) -> R {
         self.update(|line| {
             let (now, waiting) = (line.now(), line.waiting());
             let ConcurrencyGate { control, algorithm, reported, .. } = &mut line.gate;

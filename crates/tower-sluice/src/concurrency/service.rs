@@ -84,7 +84,7 @@ where
         self.entrance.poll_queue(cx, &mut self.inner)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
         self.check_classifier::<S::Response>();
         let dispatch = self.entrance.enqueue(&mut self.inner, request, self.mode.0.get());
@@ -100,7 +100,8 @@ impl<S, M, C, H> Load for AdaptiveConcurrencyLimit<S, M, C, H> {
 
     fn load(&self) -> f64 {
         let limiter = self.entrance.limiters.main();
-        let limit = limiter.update(|line| line.gate.control.limit());
-        (limiter.door.in_flight() + limiter.waiting()) as f64 / limit as f64
+        limiter.update(|line| {
+            (limiter.door.in_flight() + line.waiting()) as f64 / line.gate.control.limit() as f64
+        })
     }
 }

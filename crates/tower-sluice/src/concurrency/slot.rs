@@ -1,9 +1,9 @@
 //! The guard of one request in flight.
 
-use std::{mem, sync::Arc, time::Duration};
+use std::{mem, sync::Arc};
 
-use super::{Sample, gate::ConcurrencyGate};
-use crate::{Outcome, macros::debug_fields, wait::Limiter};
+use super::gate::ConcurrencyGate;
+use crate::{Outcome, clock::Stamp, macros::debug_fields, wait::Limiter};
 
 /// One request's place under the limit. Dropping it frees the place.
 ///
@@ -11,18 +11,42 @@ use crate::{Outcome, macros::debug_fields, wait::Limiter};
 /// has been reported by then. A success is reported when the slot is dropped, so until then
 /// [`Slot::finish`] can still overrule it.
 pub struct Slot {
-    limiter: Arc<Limiter<ConcurrencyGate>>,
+    place: Place,
     report: Report,
-    occupied: bool,
 }
 
-debug_fields!(Slot { occupied });
+debug_fields!(Slot {});
+
+/// Frees the place when dropped: after the slot's report, so that a cut applies before the place is
+/// given to another, and even if the algorithm panics.
+struct Place {
+    limiter: Arc<Limiter<ConcurrencyGate>>,
+    is_held: bool,
+}
+
+impl Place {
+    #[inline]
+    fn free(&mut self) {
+        if mem::take(&mut self.is_held) {
+            self.limiter.free_place();
+        }
+    }
+}
+
+impl Drop for Place {
+    #[inline]
+    fn drop(&mut self) {
+        self.free();
+    }
+}
 
 /// What the algorithm has still to be told.
 #[derive(Clone, Copy)]
+#[repr(u64)]
 enum Report {
     Untimed,
-    Timed { sequence: u64, started_at: Duration, answered_at: Option<Duration> },
+    Timed { sequence: u64, started_at: Stamp },
+    Answered { sequence: u64, started_at: Stamp, answered_at: Stamp },
     Done,
 }
 
@@ -30,14 +54,13 @@ impl Slot {
     /// Takes charge of a place that the limiter has just given out.
     #[inline]
     pub(super) fn start(limiter: Arc<Limiter<ConcurrencyGate>>) -> Self {
-        // The guard comes first, in case the algorithm panics.
-        let mut slot = Self { limiter, report: Report::Untimed, occupied: true };
-        slot.limiter.shared.telemetry.in_flight_changed(1.0, &slot.limiter.door);
-        if !slot.limiter.shared.take_skip() {
-            let (sequence, started_at) = slot.limiter.start_timed();
-            slot.report = Report::Timed { sequence, started_at, answered_at: None };
+        let place = Place { limiter, is_held: true };
+        place.limiter.shared.telemetry.in_flight_changed(1.0);
+        if place.limiter.shared.take_skip() {
+            return Self { place, report: Report::Untimed };
         }
-        slot
+        let (sequence, started_at) = place.limiter.start_timed();
+        Self { place, report: Report::Timed { sequence, started_at } }
     }
 
     /// Frees the place, and reports `outcome` unless a failure has been reported already.
@@ -49,40 +72,37 @@ impl Slot {
     /// Frees the place now, and leaves the outcome open.
     #[inline]
     pub fn release(&mut self) {
-        if mem::take(&mut self.occupied) {
-            if self.limiter.door.leave() {
-                self.limiter.update(|_| ());
-            }
-            self.limiter.shared.telemetry.in_flight_changed(-1.0, &self.limiter.door);
-        }
+        self.place.free();
     }
 
     /// Notes that the response has come.
+    #[inline]
     pub(super) fn answer(&mut self, outcome: Outcome) {
         if outcome != Outcome::Success {
             self.report(Some(outcome));
-        } else if let Report::Timed { answered_at, .. } = &mut self.report {
-            *answered_at = Some(self.limiter.now());
+        } else if let Report::Timed { sequence, started_at } = self.report {
+            let answered_at = Stamp::of(self.place.limiter.now());
+            self.report = Report::Answered { sequence, started_at, answered_at };
         }
     }
 
     #[inline]
     fn report(&mut self, outcome: Option<Outcome>) {
-        match (mem::replace(&mut self.report, Report::Done), outcome) {
-            (Report::Timed { sequence, started_at, answered_at }, _) => {
-                self.limiter.finish_timed(|now| Sample {
-                    sequence,
-                    started_at,
-                    rtt: answered_at.unwrap_or(now).saturating_sub(started_at),
-                    outcome: outcome.or(answered_at.map(|_| Outcome::Success)),
-                });
+        let limiter = &*self.place.limiter;
+        match mem::replace(&mut self.report, Report::Done) {
+            Report::Timed { sequence, started_at } => {
+                limiter.finish_timed(sequence, started_at, None, outcome)
             }
-            (Report::Untimed, Some(Outcome::Overload { retry_after })) => {
-                self.limiter.consult(|algorithm, control| {
-                    algorithm.on_untimed_overload(retry_after, control)
-                });
+            Report::Answered { sequence, started_at, answered_at } => {
+                let outcome = outcome.or(Some(Outcome::Success));
+                limiter.finish_timed(sequence, started_at, Some(answered_at), outcome);
             }
-            _ => {}
+            Report::Untimed => {
+                if let Some(Outcome::Overload { retry_after }) = outcome {
+                    limiter.untimed_overload(retry_after);
+                }
+            }
+            Report::Done => {}
         }
     }
 }
@@ -90,18 +110,9 @@ impl Slot {
 impl Drop for Slot {
     #[inline]
     fn drop(&mut self) {
-        /// Frees the place even if the algorithm panics.
-        struct Release<'a>(&'a mut Slot);
-
-        impl Drop for Release<'_> {
-            #[inline]
-            fn drop(&mut self) {
-                self.0.release();
-            }
+        if let Report::Timed { .. } | Report::Answered { .. } = self.report {
+            self.report(None);
         }
-
-        // The report comes first, so that a cut applies before the place is given to another.
-        Release(self).0.report(None);
     }
 }
 
@@ -114,14 +125,6 @@ pub trait Hold<T>: Clone {
 
     /// Passes the response on, with the slot or without.
     fn hold(&self, response: T, slot: Slot) -> Self::Response;
-
-    /// Classified responses come here first, so that the default can skip a reading of the clock.
-    #[doc(hidden)]
-    #[inline]
-    fn answer(&self, response: T, outcome: Outcome, mut slot: Slot) -> Self::Response {
-        slot.answer(outcome);
-        self.hold(response, slot)
-    }
 }
 
 /// The slot is freed when the response future completes: for HTTP, at the headers.
@@ -132,13 +135,8 @@ pub struct UntilResponse;
 impl<T> Hold<T> for UntilResponse {
     type Response = T;
 
-    fn hold(&self, response: T, _slot: Slot) -> T {
-        response
-    }
-
     #[inline]
-    fn answer(&self, response: T, outcome: Outcome, slot: Slot) -> T {
-        slot.finish(outcome);
+    fn hold(&self, response: T, _slot: Slot) -> T {
         response
     }
 }

@@ -16,7 +16,7 @@ use crate::{
     classify::MisuseWarning,
     sync::Mutex,
     telemetry::Identity,
-    wait::{Door, LineMetricNames, LineMetrics},
+    wait::{LineMetricNames, LineMetrics},
 };
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(5);
@@ -66,7 +66,7 @@ impl Metrics {
             ),
             in_flight: count(
                 "adaptive_concurrency_in_flight",
-                "Requests in flight, at each start and finish",
+                "Requests in flight, at each timed start and finish",
             ),
             averaged_rtt: seconds("adaptive_concurrency_averaged_rtt", "Each round's mean RTT"),
             past_rtt_mean: seconds(
@@ -139,13 +139,16 @@ impl Telemetry {
     }
 
     #[inline]
-    pub(super) fn in_flight_changed(&self, change: f64, door: &Door) {
-        let metrics = self.metrics();
-        metrics.current_in_flight.increment(change);
-        metrics.in_flight.record(door.in_flight() as f64);
+    pub(super) fn in_flight_changed(&self, change: f64) {
+        self.metrics().current_in_flight.increment(change);
     }
 
-    pub(super) fn sampled(&self, sample: &Sample) {
+    pub(super) fn started(&self, in_flight: usize) {
+        self.metrics().in_flight.record(in_flight as f64);
+    }
+
+    pub(super) fn finished(&self, sample: &Sample, others_in_flight: usize) {
+        self.metrics().in_flight.record(others_in_flight as f64);
         if sample.outcome == Some(Outcome::Success) {
             self.metrics().observed_rtt.record(sample.rtt);
         }

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::{
     Handle, LeakyBucketLayer, Rate,
     gate::{Blueprint, Shape},
-    source::{Schedule, Setup, SlotSource},
+    source::SlotSource,
     telemetry::Telemetry,
 };
 #[cfg(feature = "grpc")]
@@ -39,7 +39,7 @@ struct Settings {
     identity: Identity,
     keys: KeySettings,
     shape: Shape,
-    source: Arc<dyn SlotSource>,
+    source: Option<Arc<dyn SlotSource>>,
     allowance: Duration,
     grace: Duration,
     max_pause: Duration,
@@ -52,7 +52,7 @@ impl Builder {
             identity: Identity::default(),
             keys: KeySettings::default(),
             shape: Shape::default(),
-            source: Arc::new(|setup: Setup<'_>| -> Box<dyn Schedule> { Box::new(setup.pacer()) }),
+            source: None,
             allowance: Duration::from_millis(3),
             grace: DEFAULT_GRACE,
             max_pause: Duration::from_secs(60),
@@ -99,7 +99,7 @@ impl<M, C> Builder<M, C> {
 
     /// Takes slots from `source`, in place of the in-process pacer.
     pub fn slot_source(mut self, source: impl SlotSource) -> Self {
-        self.settings.source = Arc::new(source);
+        self.settings.source = Some(Arc::new(source));
         self
     }
 

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use super::{
     Rate,
-    source::{Schedule, Setup, SlotSource, validate_rates},
+    source::{Pacer, Schedule, Setup, SlotSource, validate_rates},
     telemetry::Telemetry,
 };
 use crate::{
@@ -67,7 +67,7 @@ impl Shape {
 pub(crate) struct Blueprint {
     pub(super) clock: Clock,
     pub(super) shape: Shape,
-    pub(super) source: Arc<dyn SlotSource>,
+    pub(super) source: Option<Arc<dyn SlotSource>>,
     pub(super) allowance: Duration,
     pub(super) grace: Duration,
     pub(super) max_pause: Duration,
@@ -88,11 +88,27 @@ impl Observer for Shared {
     }
 }
 
+enum Slots {
+    /// Only these can be spent with no look at the clock: another source's may expire.
+    Own(Pacer),
+    Sourced(Box<dyn Schedule>),
+}
+
 pub(crate) struct BucketGate {
-    pub(super) schedule: Box<dyn Schedule>,
+    slots: Slots,
     pub(super) paused_until: Duration,
     max_cost: u64,
     pub(super) rates: Vec<Rate>,
+}
+
+impl BucketGate {
+    #[inline]
+    pub(super) fn schedule(&mut self) -> &mut dyn Schedule {
+        match &mut self.slots {
+            Slots::Own(pacer) => pacer,
+            Slots::Sourced(schedule) => schedule.as_mut(),
+        }
+    }
 }
 
 impl Limiter<BucketGate> {
@@ -103,7 +119,7 @@ impl Limiter<BucketGate> {
             let now = line.now();
             let was_running = line.gate.paused_until <= now;
             line.gate.paused_until = line.gate.paused_until.max(now + delay);
-            line.gate.schedule.pause(now + delay);
+            line.gate.schedule().pause(now + delay);
             was_running
         });
         if began && !delay.is_zero() {
@@ -130,14 +146,12 @@ impl Gate for BucketGate {
         };
         let origin = clock.instant_of(Duration::ZERO);
         Limiter::new(clock, shape.queue_limits(), grace, Shared { telemetry, max_pause }, |waker| {
+            let setup = Setup { key, rates: &shape.rates, allowance, origin, waker };
             Self {
-                schedule: blueprint.source.open(Setup {
-                    key,
-                    rates: &shape.rates,
-                    allowance,
-                    origin,
-                    waker,
-                }),
+                slots: match &blueprint.source {
+                    None => Slots::Own(setup.pacer()),
+                    Some(source) => Slots::Sourced(source.open(setup)),
+                },
                 paused_until: Duration::ZERO,
                 max_cost: shape.max_cost(),
                 rates: shape.rates.clone(),
@@ -149,7 +163,7 @@ impl Gate for BucketGate {
         line.set_limits(shape.queue_limits());
         if line.gate.rates != shape.rates {
             let now = line.now();
-            line.gate.schedule.set_rates(now, &shape.rates);
+            line.gate.schedule().set_rates(now, &shape.rates);
             line.gate.max_cost = shape.max_cost();
             line.gate.rates.clone_from(&shape.rates);
         }
@@ -157,7 +171,7 @@ impl Gate for BucketGate {
 
     #[inline]
     fn next_slot(&mut self, now: Duration, ahead: Demand, _: &Door) -> NextSlot {
-        match self.schedule.next_slot(now, ahead) {
+        match self.schedule().next_slot(now, ahead) {
             // A source that names a time in the past must not make the timer spin.
             NextSlot::At(time) => NextSlot::at(time, now),
             slot => slot,
@@ -166,7 +180,7 @@ impl Gate for BucketGate {
 
     #[inline]
     fn admit(&mut self, now: Duration, cost: u64, _: &Door) {
-        self.schedule.charge(now, cost);
+        self.schedule().charge(now, cost);
     }
 
     #[inline]
@@ -175,11 +189,25 @@ impl Gate for BucketGate {
     }
 
     fn is_at_rest(&mut self, now: Duration) -> bool {
-        self.schedule.is_idle(now)
+        self.schedule().is_idle(now)
+    }
+
+    #[inline]
+    fn express_limit(&self, now: Duration) -> usize {
+        match &self.slots {
+            Slots::Own(pacer) => pacer.spare(now),
+            Slots::Sourced(_) => 0,
+        }
+    }
+
+    fn charge_express(&mut self, now: Duration, count: usize) {
+        if let Slots::Own(pacer) = &mut self.slots {
+            pacer.charge_spare(now, count);
+        }
     }
 
     fn promise(&mut self, now: Duration) {
-        self.schedule.promise(now);
+        self.schedule().promise(now);
     }
 
     #[inline]
@@ -189,10 +217,10 @@ impl Gate for BucketGate {
 
     /// The latest release holds its place until its slot ends.
     fn places_taken(&mut self, now: Duration, waiting: usize, _offered: usize) -> usize {
-        waiting + usize::from(self.schedule.next_slot(now, Demand::NONE).time().is_some())
+        waiting + usize::from(self.schedule().next_slot(now, Demand::NONE).time().is_some())
     }
 
     fn observe(&mut self, now: Duration, waiting: Demand) {
-        self.schedule.observe(now, waiting);
+        self.schedule().observe(now, waiting);
     }
 }

@@ -101,7 +101,7 @@ impl Handle {
 fn settle(limiter: &Limiter<BucketGate>, estimated: u64, actual: u64) {
     limiter.update(|line| {
         let now = line.now();
-        line.gate.schedule.settle(now, estimated, actual);
+        line.gate.schedule().settle(now, estimated, actual);
     });
 }
 

@@ -8,6 +8,9 @@ use super::{
 };
 use crate::InvalidSetting;
 
+/// At most this much of a rate may leave with no look at the clock, and so perhaps all at once.
+const SPARE_SPAN: Duration = Duration::from_micros(100);
+
 /// Nanoseconds with 32 bits of fraction, so that a slot of 1/7 s doesn't drift.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Fine(u128);
@@ -79,6 +82,26 @@ impl Pacer {
 
     pub(super) fn unchecked(rates: &[Rate], allowance: Duration) -> Self {
         Self { lanes: lanes(rates), allowance: Fine::of(allowance), paused_until: Fine(0) }
+    }
+
+    /// How many requests of cost 1 may leave from now on, whenever they come, within the bound.
+    ///
+    /// They use slots that have passed already, and are still inside the allowance.
+    #[inline]
+    pub(super) fn spare(&self, now: Duration) -> usize {
+        let now = Fine::of(now);
+        let spare = |lane: &Lane| {
+            let lag = now.0.saturating_sub(lane.start(now, self.allowance).0);
+            let span = lag.min(Fine::of(SPARE_SPAN).0) as u64;
+            u64::try_from(lane.slot.0).map_or(0, |slot| span / slot)
+        };
+        self.lanes.iter().map(spare).min().unwrap_or(0) as usize
+    }
+
+    /// Charges [`spare`](Self::spare) slots. After a restart, they count as the ones just past.
+    pub(super) fn charge_spare(&mut self, now: Duration, count: usize) {
+        self.occupy(now, Demand::new(count as u64, count as u64));
+        self.lanes.iter_mut().for_each(|lane| lane.due = lane.due.min(Fine::of(now)));
     }
 
     #[inline]

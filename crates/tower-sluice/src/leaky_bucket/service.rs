@@ -71,7 +71,7 @@ where
         self.entrance.poll_queue(cx, &mut self.inner)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
         let dispatch = self.entrance.enqueue(&mut self.inner, request, self.mode.0.get());
         QueueFuture { dispatch, classifier: self.classifier.clone() }

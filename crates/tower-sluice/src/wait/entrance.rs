@@ -22,6 +22,7 @@ use super::{
 use crate::clock::NEVER;
 
 /// What one service has got from `poll_ready` since its last call.
+#[repr(u8)]
 pub(super) enum Readiness<G: Gate> {
     Idle,
     /// Back-pressure: in the line.
@@ -114,10 +115,11 @@ impl<G: Gate> Entrance<G> {
         request: Req,
     ) -> (S::Future, G::Pass) {
         let limiter = self.limiters.main();
-        let (promise, waited) = match mem::replace(&mut self.readiness, Readiness::Idle) {
+        let (promise, waited) = match self.readiness {
             Readiness::Promised { promise, waited } => (Some(promise), waited),
             _ => (None, Duration::ZERO),
         };
+        self.readiness = Readiness::Idle;
         limiter.redeem(promise);
         let pass = G::pass(limiter);
         limiter.shared.line_metrics().released(waited);

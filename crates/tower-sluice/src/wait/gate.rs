@@ -84,6 +84,7 @@ impl NextSlot {
 pub(crate) trait Gate: Send + Sized + 'static {
     /// Whether requests that are due together must still leave one after the other.
     const STRICT_ORDER: bool;
+    /// Whether it counts departures over time, and not requests in flight.
     const LIMITS_RATE: bool;
 
     /// State that is read without the lock.
@@ -112,10 +113,11 @@ pub(crate) trait Gate: Send + Sized + 'static {
     /// Whether replacing the gate with a new one would let nothing through early.
     fn is_at_rest(&mut self, now: Duration) -> bool;
 
-    /// How many requests may be in flight without asking the gate. With 0, each one asks.
-    fn express_limit(&self, _now: Duration) -> usize {
-        0
-    }
+    /// How many requests of cost 1 the door may hold without asking the gate. With 0, each asks.
+    fn express_limit(&self, now: Duration) -> usize;
+
+    /// Charges a rate for `count` requests that came through the door, at unknown times.
+    fn charge_express(&mut self, _now: Duration, _count: usize) {}
 
     /// A service was told that it is ready, and will call soon.
     fn promise(&mut self, _now: Duration) {}

@@ -11,7 +11,7 @@ use super::{
     Door, Gate, Observer, QueueLimits,
     alarm::{Alarm, TimerState},
     door::Promise,
-    line::{Claim, Line, Step},
+    line::{Claim, LONG_LINE, Line, Step},
     list::{Arrival, Inner, Key},
 };
 use crate::{
@@ -21,6 +21,9 @@ use crate::{
     sync::{AtomicUsize, Mutex, MutexGuard, Ordering::Relaxed},
 };
 
+/// The words that each request writes come first, so that they tend to share a cache line with
+/// the `Arc`'s count.
+#[repr(C)]
 pub(crate) struct Limiter<G: Gate> {
     pub(crate) door: Door,
     pub(crate) shared: G::Shared,
@@ -60,8 +63,14 @@ impl<G: Gate> Limiter<G> {
     }
 
     #[inline]
-    pub(crate) fn waiting(&self) -> usize {
+    fn waiting(&self) -> usize {
         self.waiting.load(Relaxed)
+    }
+
+    /// Whether a newcomer might go without joining the line.
+    #[inline]
+    pub(super) fn may_be_clear(&self) -> bool {
+        self.waiting() == 0 || !self.door.is_closed()
     }
 
     pub(crate) fn now(&self) -> Duration {
@@ -73,42 +82,31 @@ impl<G: Gate> Limiter<G> {
         change(&mut self.lock().state().line)
     }
 
-    /// Admits a request if it need not wait.
-    #[inline]
-    pub(super) fn try_admit(&self, cost: u64) -> bool {
-        self.door.try_enter()
-            || self
-                .if_clear(|line| {
-                    (cost <= line.gate.max_cost())
-                        .then(|| line.gate.admit(line.now, cost, &self.door))
-                })
-                .is_some()
-    }
-
     /// Promises a turn if there is one without waiting.
     #[inline]
     pub(super) fn try_promise(&self) -> Option<Promise> {
-        self.door.try_promise().or_else(|| self.if_clear(|line| line.promise(&self.door)))
+        self.door.try_promise().or_else(|| self.promise_if_clear())
     }
 
-    /// The short way through a gate that keeps its door closed. Nobody waits, so nobody is woken.
-    #[inline]
-    fn if_clear<R>(&self, take: impl FnOnce(&mut Line<G>) -> Option<R>) -> Option<R> {
-        if !G::STRICT_ORDER || self.waiting() > 0 {
+    /// At a modest rate the door stays closed even though nobody waits.
+    fn promise_if_clear(&self) -> Option<Promise> {
+        if !G::LIMITS_RATE || self.waiting() > 0 {
             return None;
         }
-        let now = self.clock.now();
-        let line = &mut self.state.lock().line;
-        line.set_time(now);
-        if line.is_clear(&self.door) { take(line) } else { None }
+        let mut locked = self.lock_closed();
+        let line = &mut locked.state().line;
+        if line.is_clear(&self.door) { line.promise(&self.door) } else { None }
     }
 
     /// Admits a request on a promise, or as a debt if there is none or it has lapsed.
     #[inline]
     pub(super) fn redeem(&self, promise: Option<Promise>) {
-        if promise.is_some_and(|promise| self.door.try_redeem(promise)) {
-            return;
+        if !promise.is_some_and(|promise| self.door.try_redeem(promise)) {
+            self.redeem_locked(promise);
         }
+    }
+
+    fn redeem_locked(&self, promise: Option<Promise>) {
         let mut locked = self.lock_closed();
         let line = &mut locked.state().line;
         if let Some(promise) = promise {
@@ -151,13 +149,25 @@ impl<G: Gate> Limiter<G> {
     }
 
     pub(super) fn leave(&self, key: Key) {
-        self.lock_closed().state().line.leave(key);
+        if self.waiting() <= LONG_LINE || !self.state.lock().line.leave_later(key) {
+            self.lock_closed().state().line.leave(key);
+        }
     }
 
     fn lock(&self) -> Locked<'_, G> {
         let mut state = self.state.lock();
-        state.line.set_time(self.clock.now());
+        self.catch_up(&mut state.line);
         Locked { limiter: self, state: Some(state) }
+    }
+
+    /// Reads the clock, and charges a rate for those who came through the door before that.
+    fn catch_up(&self, line: &mut Line<G>) {
+        line.finish_leaving();
+        let was_open = G::LIMITS_RATE && self.door.close();
+        line.set_time(self.clock.now());
+        if was_open && self.door.in_flight() + self.door.promised() > 0 {
+            line.gate.charge_express(line.now, self.door.take_entries());
+        }
     }
 
     fn lock_closed(&self) -> Locked<'_, G> {
@@ -168,11 +178,14 @@ impl<G: Gate> Limiter<G> {
 
     /// Advances the line, and makes the door and the counts agree with it.
     fn settle(&self, State { line, alarm }: &mut State<G>) {
+        if !line.is_empty() {
+            self.door.close();
+        }
         alarm.wanted = line.advance(&self.door);
         let (before, waiting) = (self.waiting(), line.waiting());
-        match line.gate.express_limit(line.now) {
-            limit @ 1.. if waiting == 0 && line.sweeps.stale_promises == 0 => self.door.open(limit),
-            _ => self.door.close(),
+        match line.express_limit() {
+            0 => _ = self.door.close(),
+            limit => self.door.open(limit),
         }
         if waiting == before {
             return;
@@ -222,7 +235,8 @@ impl<G: Gate> Drop for Locked<'_, G> {
             match timer_state {
                 TimerState::Set => {}
                 TimerState::Due => {
-                    state.line.set_time(time.max(limiter.clock.now()));
+                    limiter.catch_up(&mut state.line);
+                    state.line.set_time(time);
                     limiter.settle(&mut state);
                 }
                 // Waiters on other runtimes bring a new timer when they poll.

@@ -16,6 +16,11 @@ use crate::{
 /// Long enough for a busy runtime to poll a task that it woke, short beside most round trips.
 pub(crate) const DEFAULT_GRACE: Duration = Duration::from_millis(50);
 
+/// A longer line doesn't fit in the processor's caches. Those who leave its middle are taken out
+/// in batches, so that their cache misses overlap.
+pub(super) const LONG_LINE: usize = 4_096;
+const LEAVING_BATCH: usize = 32;
+
 pub(crate) fn validate_grace(grace: Duration) -> Result<(), InvalidSetting> {
     // Each half of the grace needs a tick of the timer.
     let allowed = Duration::from_millis(2)..=LONGEST_SPAN;
@@ -60,6 +65,8 @@ pub(crate) struct Line<G> {
     limits: Option<QueueLimits>,
     /// In strict order: the last one admitted has yet to reach its inner service's `call`.
     pub(super) departing: bool,
+    /// They have left, and are taken out of the list before anyone looks at it again.
+    leaving: Vec<Key>,
     pub(super) sweeps: Sweeps,
     pub(super) wakeups: Wakeups,
 }
@@ -72,6 +79,7 @@ impl<G: Gate> Line<G> {
             list: List::default(),
             limits,
             departing: false,
+            leaving: Vec::new(),
             sweeps: Sweeps::new(grace),
             wakeups: Wakeups::default(),
         }
@@ -115,6 +123,26 @@ impl<G: Gate> Line<G> {
     #[inline]
     pub(super) fn promised(&self, door: &Door) -> usize {
         door.promised() + self.sweeps.stale_promises
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.list.len() == 0 && self.sweeps.stale_promises == 0
+    }
+
+    /// How many requests the door may hold, beside the turns that are set aside here.
+    ///
+    /// Newcomers pass waiters that have their turn. If they had to join them, busy threads would
+    /// keep each other in the line for good.
+    #[inline]
+    pub(super) fn express_limit(&self) -> usize {
+        let must_queue = if G::STRICT_ORDER {
+            self.list.len() > 0 || self.departing
+        } else {
+            self.list.first_queued().is_some()
+        };
+        let set_aside = self.list.len() + self.sweeps.stale_promises;
+        if must_queue { 0 } else { self.gate.express_limit(self.now).saturating_sub(set_aside) }
     }
 
     /// Whether a newcomer may go without waiting.
@@ -196,8 +224,26 @@ impl<G: Gate> Line<G> {
     }
 
     pub(super) fn leave(&mut self, key: Key) {
-        let waker = self.list.remove(key).waker;
+        let waker = self.list.remove(key);
         self.wakeups.discard(waker);
+    }
+
+    /// Puts off a [`leave`](Self::leave) that would give nobody a turn. Returns whether it did.
+    pub(super) fn leave_later(&mut self, key: Key) -> bool {
+        let is_unnoticed = self.list.len() > LONG_LINE
+            && self.list.offered().requests == 0
+            && self.list.head() != Some(key)
+            && self.leaving.len() < LEAVING_BATCH;
+        self.leaving.extend(is_unnoticed.then_some(key));
+        is_unnoticed
+    }
+
+    #[inline]
+    pub(super) fn finish_leaving(&mut self) {
+        self.leaving.iter().for_each(|&key| self.list.prefetch(key));
+        while let Some(key) = self.leaving.pop() {
+            self.leave(key);
+        }
     }
 
     /// Handles a poll by the waiter at `key`. After `Through` or `Refused`, the key is gone.
@@ -215,7 +261,7 @@ impl<G: Gate> Line<G> {
         self.wakeups.discard(old_waker);
         self.advance(door);
 
-        let (arrival, since) = (self.list[*key].arrival, self.list[*key].since);
+        let (arrival, since) = (self.list[*key].arrival(), self.list[*key].since());
         if self.list[*key].status() == Status::Lapsed {
             if inner == Inner::Pending && self.limits.is_none() {
                 // It has no use for a turn until its inner service wakes it.

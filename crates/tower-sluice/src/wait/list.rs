@@ -3,6 +3,7 @@
 
 use std::{
     collections::BTreeSet,
+    num::NonZeroU32,
     ops::{Index, IndexMut},
     task::Waker,
     time::Duration,
@@ -11,13 +12,31 @@ use std::{
 use slab::Slab;
 
 use super::Demand;
-use crate::clock::NEVER;
+use crate::clock::Stamp;
 
 /// An empty list keeps room for this many waiters, and frees what a larger flood left behind.
 const KEPT_CAPACITY: usize = 1024;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Key(u32);
+pub(super) struct Key(NonZeroU32);
+
+impl Key {
+    #[inline]
+    fn of(index: usize) -> Self {
+        Self(NonZeroU32::MIN.saturating_add(index as u32))
+    }
+
+    #[inline]
+    fn index(self) -> usize {
+        self.0.get() as usize - 1
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Neighbours {
+    prev: Option<Key>,
+    next: Option<Key>,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Status {
@@ -51,17 +70,17 @@ pub(super) struct Arrival {
 
 #[derive(Debug)]
 pub(super) struct Node {
-    pub(super) arrival: Arrival,
-    pub(super) since: Duration,
+    cost: u64,
+    deadline: Stamp,
+    origin: u32,
+    since: Stamp,
     pub(super) waker: Option<Waker>,
     /// The sweep in which it was woken, until it answers by polling.
-    pub(super) called_in: Option<u32>,
+    pub(super) called_in: Option<u16>,
     inner: Inner,
     status: Status,
-    expires: Duration,
+    expires: Stamp,
     indexed: bool,
-    prev: Option<Key>,
-    next: Option<Key>,
 }
 
 impl Node {
@@ -77,17 +96,22 @@ impl Node {
 
     #[inline]
     pub(super) fn expires(&self) -> Duration {
-        self.expires
+        self.expires.time()
     }
 
     #[inline]
-    pub(super) fn next(&self) -> Option<Key> {
-        self.next
+    pub(super) fn since(&self) -> Duration {
+        self.since.time()
+    }
+
+    #[inline]
+    pub(super) fn arrival(&self) -> Arrival {
+        Arrival { cost: self.cost, deadline: self.deadline.time(), origin: self.origin }
     }
 
     #[inline]
     pub(super) fn demand(&self) -> Demand {
-        Demand::new(1, self.arrival.cost)
+        Demand::new(1, self.cost)
     }
 }
 
@@ -100,12 +124,14 @@ pub(super) struct List {
     tail: Option<Key>,
     first_queued: Option<Key>,
     nodes: Slab<Node>,
+    /// Apart from the nodes, so that unlinking one in a long line misses the cache once, not twice.
+    neighbours: Vec<Neighbours>,
     /// No node in the list expires later.
-    latest_expiry: Duration,
+    latest_expiry: Stamp,
     /// Whether services of more than one origin have joined since the list was last empty.
     pub(super) is_mixed: bool,
     /// The expiries that `first_queued` doesn't speak for: out of order, or stalled on a turn.
-    expiries: BTreeSet<(Duration, Key)>,
+    expiries: BTreeSet<(Stamp, Key)>,
     /// Nodes whose inner service is ready, and may hold something that the head needs.
     primed: BTreeSet<Key>,
 }
@@ -132,13 +158,18 @@ impl List {
     }
 
     #[inline]
+    pub(super) fn after(&self, key: Key) -> Option<Key> {
+        self.neighbours[key.index()].next
+    }
+
+    #[inline]
     pub(super) fn first_queued(&self) -> Option<Key> {
         self.first_queued
     }
 
     #[inline]
     pub(super) fn last_offered(&self) -> Option<Key> {
-        self.first_queued.map_or(self.tail, |key| self[key].prev)
+        self.first_queued.map_or(self.tail, |key| self.neighbours[key.index()].prev)
     }
 
     #[inline]
@@ -150,45 +181,48 @@ impl List {
     #[inline]
     pub(super) fn next_expiry(&self) -> Option<(Duration, Key)> {
         let in_order = self.first_queued.map(|key| (self[key].expires, key));
-        match self.expiries.first() {
-            Some(&indexed) => Some(in_order.map_or(indexed, |it| it.min(indexed))),
-            None => in_order,
-        }
+        let (time, key) = match self.expiries.first() {
+            Some(&indexed) => in_order.map_or(indexed, |it| it.min(indexed)),
+            None => in_order?,
+        };
+        Some((time.time(), key))
     }
 
     #[inline]
     pub(super) fn push(&mut self, arrival: Arrival, since: Duration, expires: Duration) -> Key {
-        self.is_mixed = self
-            .tail
-            .is_some_and(|tail| self.is_mixed || self[tail].arrival.origin != arrival.origin);
-        let key = Key(self.nodes.insert(Node {
-            arrival,
-            since,
+        self.is_mixed =
+            self.tail.is_some_and(|tail| self.is_mixed || self[tail].origin != arrival.origin);
+        let key = Key::of(self.nodes.insert(Node {
+            cost: arrival.cost,
+            deadline: Stamp::of(arrival.deadline),
+            origin: arrival.origin,
+            since: Stamp::of(since),
             waker: None,
             called_in: None,
             inner: Inner::Unasked,
             status: Status::Queued,
-            expires,
+            expires: Stamp::of(expires),
             indexed: false,
-            prev: self.tail,
-            next: None,
-        }) as u32);
-        self.link(key);
+        }));
+        if key.index() == self.neighbours.len() {
+            self.neighbours.push(Neighbours::default());
+        }
+        self.link(self.tail, key, None);
         self.first_queued.get_or_insert(key);
         self.total = self.total + self[key].demand();
         self.track_expiry(key);
         key
     }
 
-    /// Forgets a node, in the list or not.
+    /// Forgets a node, in the list or not, and returns its waker.
     #[inline]
-    pub(super) fn remove(&mut self, key: Key) -> Node {
+    pub(super) fn remove(&mut self, key: Key) -> Option<Waker> {
         self.dismiss(key, Status::Lapsed);
-        let node = self.nodes.remove(key.0 as usize);
+        let waker = self.nodes.remove(key.index()).waker;
         if self.nodes.is_empty() && self.nodes.capacity() > KEPT_CAPACITY {
-            self.nodes = Slab::new();
+            (self.nodes, self.neighbours) = Default::default();
         }
-        node
+        waker
     }
 
     /// Takes a node out of the list, and keeps it for its owner to find `status` there.
@@ -205,7 +239,7 @@ impl List {
         self.total = self.total - self[key].demand();
         self[key].status = status;
         if self.head.is_none() {
-            self.latest_expiry = Duration::ZERO;
+            self.latest_expiry = Stamp::default();
         }
     }
 
@@ -214,7 +248,7 @@ impl List {
     pub(super) fn offer(&mut self, key: Key) {
         self[key].status = Status::Offered;
         self.offered = self.offered + self[key].demand();
-        self.first_queued = self[key].next;
+        self.first_queued = self.after(key);
     }
 
     /// Takes the turn back from `key`, which must be the last offered node.
@@ -233,9 +267,7 @@ impl List {
             self[key].status = Status::Offered;
             self.offered = self.offered + self[key].demand();
         }
-        self[key].prev = None;
-        self[key].next = self.head;
-        self.link(key);
+        self.link(None, key, self.head);
     }
 
     #[inline]
@@ -253,16 +285,24 @@ impl List {
     /// Lets everyone in the list wait for at least `max_wait`, within their own deadlines.
     #[inline]
     pub(super) fn extend_waits(&mut self, max_wait: Duration) {
-        self.latest_expiry = Duration::ZERO;
+        self.latest_expiry = Stamp::default();
         let mut next = self.head;
         while let Some(key) = next {
             self.unindex(key);
             let node = &mut self[key];
-            let extended = node.since.saturating_add(max_wait).min(node.arrival.deadline);
+            let extended = Stamp::of(node.since().saturating_add(max_wait)).min(node.deadline);
             node.expires = node.expires.max(extended);
-            next = node.next;
+            next = self.after(key);
             self.track_expiry(key);
         }
+    }
+
+    /// Reads all that removing `key` will write.
+    #[inline]
+    pub(super) fn prefetch(&self, key: Key) {
+        let Neighbours { prev, next } = self.neighbours[key.index()];
+        let around = [prev, next].map(|it| self.neighbours[it.unwrap_or(key).index()].next);
+        std::hint::black_box((self[key].status, self[key].waker.is_some(), around));
     }
 
     #[inline]
@@ -275,7 +315,7 @@ impl List {
 
     #[inline]
     fn index_expiry(&mut self, key: Key) {
-        if self[key].expires != NEVER && !std::mem::replace(&mut self[key].indexed, true) {
+        if self[key].expires != Stamp::NEVER && !std::mem::replace(&mut self[key].indexed, true) {
             self.expiries.insert((self[key].expires, key));
         }
     }
@@ -287,17 +327,15 @@ impl List {
         }
     }
 
-    /// Points the neighbours that the node names at it.
     #[inline]
-    fn link(&mut self, key: Key) {
-        let Node { prev, next, .. } = self[key];
+    fn link(&mut self, prev: Option<Key>, key: Key, next: Option<Key>) {
         self.connect(prev, Some(key));
         self.connect(Some(key), next);
     }
 
     #[inline]
     fn unlink(&mut self, key: Key) {
-        let Node { prev, next, .. } = self[key];
+        let Neighbours { prev, next } = self.neighbours[key.index()];
         self.connect(prev, next);
         if self.first_queued == Some(key) {
             self.first_queued = next;
@@ -307,11 +345,11 @@ impl List {
     #[inline]
     fn connect(&mut self, before: Option<Key>, after: Option<Key>) {
         match before {
-            Some(key) => self[key].next = after,
+            Some(key) => self.neighbours[key.index()].next = after,
             None => self.head = after,
         }
         match after {
-            Some(key) => self[key].prev = before,
+            Some(key) => self.neighbours[key.index()].prev = before,
             None => self.tail = before,
         }
     }
@@ -322,13 +360,13 @@ impl Index<Key> for List {
 
     #[inline]
     fn index(&self, key: Key) -> &Node {
-        &self.nodes[key.0 as usize]
+        &self.nodes[key.index()]
     }
 }
 
 impl IndexMut<Key> for List {
     #[inline]
     fn index_mut(&mut self, key: Key) -> &mut Node {
-        &mut self.nodes[key.0 as usize]
+        &mut self.nodes[key.index()]
     }
 }

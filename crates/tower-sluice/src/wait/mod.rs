@@ -25,7 +25,7 @@ pub(crate) use self::{
     limiters::{Limiters, Scope},
     line::{DEFAULT_GRACE, Line, QueueLimits, validate_grace},
     mode::Mode,
-    queue::{Dispatch, poll_holding},
+    queue::{Dispatch, poll_guarded, poll_holding},
     telemetry::{LineMetricNames, LineMetrics},
 };
 pub use self::{

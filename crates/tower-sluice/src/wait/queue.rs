@@ -36,7 +36,7 @@ impl<G: Gate> Entrance<G> {
     where
         S: Service<Req, Error: Into<BoxError>>,
     {
-        if self.limiters.main().waiting() == 0 || !matches!(self.readiness, Readiness::Idle) {
+        if self.limiters.main().may_be_clear() || !matches!(self.readiness, Readiness::Idle) {
             let ready = inner.poll_ready(cx).map_err(Into::into)?.is_ready();
             self.readiness = Readiness::Polled { ready };
         }
@@ -44,46 +44,60 @@ impl<G: Gate> Entrance<G> {
     }
 
     /// `call` in queue mode.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn enqueue<S: Service<Req> + Clone, Req>(
         &mut self,
         inner: &mut S,
         request: Req,
         inspect: Option<&Inspect<Req>>,
     ) -> Dispatch<G, S, Req, S::Future> {
-        let keyed = inspect.and_then(|it| it.with_key(&request, |key| self.limiters.for_key(key)));
-        let limiter = keyed.as_ref().unwrap_or_else(|| self.limiters.main());
-        let deadline = inspect.and_then(|it| it.deadline(&request));
-        let arrival = Arrival {
-            origin: self.origin,
-            cost: inspect.map_or(1, |it| it.cost(&request)),
-            deadline: deadline.map_or(NEVER, |deadline| limiter.clock.time_of(deadline)),
-        };
+        let was_polled = matches!(self.readiness, Readiness::Polled { .. });
+        let ready = matches!(self.readiness, Readiness::Polled { ready: true });
+        self.readiness = Readiness::Idle;
+        let main = self.limiters.main();
+        if inspect.is_none() && ready && main.door.try_enter() {
+            return Dispatch::send(main, inner, request, Duration::ZERO);
+        }
 
-        let readiness = mem::replace(&mut self.readiness, Readiness::Idle);
-        let ready = matches!(readiness, Readiness::Polled { ready: true });
-        let joined = if ready && deadline.is_none() && limiter.try_admit(arrival.cost) {
-            Ok(None)
-        } else {
-            limiter.join(arrival, ready)
-        };
+        let keyed = inspect.and_then(|it| it.with_key(&request, |key| self.limiters.for_key(key)));
+        let limiter = keyed.as_ref().unwrap_or(main);
+        let joined = self.join(limiter, ready, &request, inspect);
         let Some(joined) = joined.transpose() else {
             return Dispatch::send(limiter, inner, request, Duration::ZERO);
         };
-
-        let waiter = joined.map(|key| Waiter::new(limiter.clone(), key, false));
-        if let Readiness::Polled { .. } = readiness {
+        if was_polled {
             // Gives back whatever `poll_ready` reserved, which others can use in the meantime.
             *inner = inner.clone();
         }
-        match waiter {
+        match joined {
             Ok(waiter) => {
                 let shorten = inspect.and_then(Inspect::shorten_timeout);
                 let queued = Queued { waiter, inner: inner.clone(), request, shorten };
-                Dispatch::Waiting { queued: Some(Box::new(queued)) }
+                Dispatch::Waiting { queued: Some(queued) }
             }
             Err(rejected) => Dispatch::refuse(limiter, rejected),
         }
+    }
+
+    /// Returns no waiter if the request was admitted.
+    #[inline(never)]
+    fn join<Req>(
+        &self,
+        limiter: &Arc<Limiter<G>>,
+        ready: bool,
+        request: &Req,
+        inspect: Option<&Inspect<Req>>,
+    ) -> Result<Option<Waiter<G>>, Rejected> {
+        let deadline = inspect.and_then(|it| it.deadline(request));
+        let arrival = Arrival {
+            origin: self.origin,
+            cost: inspect.map_or(1, |it| it.cost(request)),
+            deadline: deadline.map_or(NEVER, |deadline| limiter.clock.time_of(deadline)),
+        };
+        if ready && deadline.is_none() && arrival.cost == 1 && limiter.door.try_enter() {
+            return Ok(None);
+        }
+        Ok(limiter.join(arrival, ready)?.map(|key| Waiter::new(limiter.clone(), key, false)))
     }
 }
 
@@ -98,8 +112,7 @@ pin_project! {
     /// A request in queue mode, on its way to being answered by the future `F`.
     #[project = DispatchProjection]
     pub(crate) enum Dispatch<G: Gate, S, Req, F> {
-        // Boxed so that requests that don't wait have a small future.
-        Waiting { queued: Option<Box<Queued<G, S, Req>>> },
+        Waiting { queued: Option<Queued<G, S, Req>> },
         Sent { #[pin] future: F, pass: Option<G::Pass> },
         Refused { rejected: Rejected },
     }
@@ -144,20 +157,21 @@ impl<G: Gate, S: Service<Req>, Req> Dispatch<G, S, Req, S::Future> {
         }
     }
 
+    #[inline(never)]
     fn poll_wait(
-        place: &mut Option<Box<Queued<G, S, Req>>>,
+        place: &mut Option<Queued<G, S, Req>>,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Self, BoxError>>
     where
         S::Error: Into<BoxError>,
     {
         let mut queued = place.take().expect("polled after completion");
-        let Queued { waiter, inner, .. } = &mut *queued;
+        let Queued { waiter, inner, .. } = &mut queued;
         let Poll::Ready(turn) = waiter.poll(cx, Claim::Admit, |cx| inner.poll_ready(cx)) else {
             *place = Some(queued);
             return Poll::Pending;
         };
-        let Queued { waiter, mut inner, mut request, shorten } = *queued;
+        let Queued { waiter, mut inner, mut request, shorten } = queued;
         Poll::Ready(match turn {
             Turn::Taken { waited, .. } => {
                 if let Some(shorten) = shorten {
@@ -172,20 +186,33 @@ impl<G: Gate, S: Service<Req>, Req> Dispatch<G, S, Req, S::Future> {
 }
 
 /// Polls `future`, and gives up `pass` with its output.
-///
-/// The pass is on the stack meanwhile, so a panic drops it even if the future is kept alive.
 #[inline]
 pub(crate) fn poll_holding<F: Future, P>(
     future: Pin<&mut F>,
     pass: &mut Option<P>,
     cx: &mut Context<'_>,
 ) -> Poll<(F::Output, P)> {
-    let held = pass.take().expect("polled after completion");
-    match future.poll(cx) {
-        Poll::Ready(output) => Poll::Ready((output, held)),
-        Poll::Pending => {
-            *pass = Some(held);
-            Poll::Pending
+    let output = ready!(poll_guarded(future, pass, cx));
+    Poll::Ready((output, pass.take().expect("polled after completion")))
+}
+
+/// Polls `future`. If that panics, `pass` is dropped even if the future is kept alive.
+#[inline]
+pub(crate) fn poll_guarded<F: Future, P>(
+    future: Pin<&mut F>,
+    pass: &mut Option<P>,
+    cx: &mut Context<'_>,
+) -> Poll<F::Output> {
+    struct DropOnPanic<'a, P>(&'a mut Option<P>);
+
+    impl<P> Drop for DropOnPanic<'_, P> {
+        fn drop(&mut self) {
+            *self.0 = None;
         }
     }
+
+    let guard = DropOnPanic(pass);
+    let poll = future.poll(cx);
+    mem::forget(guard);
+    poll
 }

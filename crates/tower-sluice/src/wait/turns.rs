@@ -24,7 +24,7 @@ const ROLL_CALL: usize = 32;
 pub(super) struct Sweeps {
     /// Promises from before the last sweep. They lapse at the next one.
     pub(super) stale_promises: usize,
-    count: u32,
+    count: u16,
     next: Duration,
     interval: Duration,
 }
@@ -74,10 +74,12 @@ impl Drop for Wakeups {
 
 impl<G: Gate> Line<G> {
     /// Brings the line up to date with the gate and the time. Returns when to do that again.
+    #[inline]
     pub(super) fn advance(&mut self, door: &Door) -> Duration {
-        if self.list.len() == 0 && self.sweeps.stale_promises == 0 {
-            return NEVER;
-        }
+        if self.is_empty() { NEVER } else { self.move_up(door) }
+    }
+
+    fn move_up(&mut self, door: &Door) -> Duration {
         let next_slot = loop {
             self.promote_primed();
             let next_slot = self.offer_turns(door);
@@ -232,7 +234,7 @@ impl<G: Gate> Line<G> {
     ) {
         for _ in 0..count {
             let Some(key) = next else { break };
-            next = self.list[key].next();
+            next = self.list.after(key);
             visit(self, key);
         }
     }

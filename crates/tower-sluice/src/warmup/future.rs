@@ -8,17 +8,17 @@ use std::{
 
 use pin_project_lite::pin_project;
 
-use super::{Backend, Hook, NoHook, router::Ticket};
+use super::{Backend, Hook, NoHook, ticket::Ticket};
 use crate::{
     BoxError, Classify, DefaultClassifier, classify::judge, macros::debug_fields,
-    wait::poll_holding,
+    wait::poll_guarded,
 };
 
 pin_project! {
     #[project = RouteProjection]
     pub(super) enum Route<SF, DF> {
         Shared { #[pin] future: SF },
-        Dedicated { #[pin] future: DF, ticket: Option<Ticket> },
+        Dedicated { #[pin] future: DF },
         Failed { error: Option<BoxError> },
     }
 }
@@ -28,6 +28,7 @@ pin_project! {
     pub struct ResponseFuture<SF, DF, C = DefaultClassifier, H = NoHook> {
         #[pin]
         pub(super) route: Route<SF, DF>,
+        pub(super) ticket: Option<Ticket>,
         pub(super) classifier: C,
         pub(super) hook: H,
     }
@@ -53,9 +54,12 @@ where
             RouteProjection::Shared { future } => {
                 (Backend::Shared, ready!(future.poll(cx)).map_err(Into::into))
             }
-            RouteProjection::Dedicated { future, ticket } => {
-                let (result, mut ticket) = ready!(poll_holding(future, ticket, cx));
-                ticket.finish(Some(judge(this.classifier, &result)));
+            RouteProjection::Dedicated { future } => {
+                let result = ready!(poll_guarded(future, this.ticket, cx));
+                if let Some(ticket) = this.ticket {
+                    ticket.finish(Some(judge(this.classifier, &result)));
+                    *this.ticket = None;
+                }
                 (Backend::Dedicated, result.map_err(Into::into))
             }
             RouteProjection::Failed { error } => {

@@ -27,6 +27,7 @@
 mod builder;
 mod change;
 mod controller;
+mod convoy;
 mod future;
 mod handle;
 mod health;
@@ -43,6 +44,7 @@ mod stage;
 mod steering;
 pub mod store;
 mod telemetry;
+mod ticket;
 mod track;
 mod window;
 

@@ -11,13 +11,11 @@ use std::{
 use fastrand::Rng;
 
 use super::{
-    Controller, Health, Plan,
-    store::Store,
-    telemetry::Telemetry,
-    track::{Charge, Track},
+    Backend, Controller, Health, Plan, store::Store, telemetry::Telemetry, ticket::Decision,
+    track::Track,
 };
 use crate::{
-    BoxError, Inspect, Outcome,
+    BoxError, Inspect,
     clock::Clock,
     keyed::{KeySettings, Keyed},
     sync::Mutex,
@@ -42,6 +40,7 @@ pub(super) struct Context {
 }
 
 pub(super) struct Router {
+    pub(super) context: Arc<Context>,
     pub(super) main: Arc<Track>,
     pub(super) table: Mutex<Table>,
     broken_until_ms: AtomicU64,
@@ -65,41 +64,45 @@ impl Table {
 
 impl Router {
     pub(super) fn new(context: Context, plan: Plan, keys: KeySettings, mut rng: Rng) -> Arc<Self> {
-        let plan = Arc::new(plan);
-        let main = Track::new(Arc::new(context), None, plan.clone(), rng.fork());
+        let (context, plan) = (Arc::new(context), Arc::new(plan));
+        let main = Track::new(context.clone(), None, plan.clone(), rng.fork());
         let table = Table { plan, shut_down: false, rng, settings: keys, keyed: None };
-        Arc::new(Self { main, table: Mutex::new(table), broken_until_ms: AtomicU64::new(0) })
+        Arc::new(Self {
+            context,
+            main,
+            table: Mutex::new(table),
+            broken_until_ms: AtomicU64::new(0),
+        })
     }
 
+    /// Does what is due at the first request, whose response `T` is judged by `C`.
     #[inline]
-    pub(super) fn context(&self) -> &Context {
-        &self.main.context
+    pub(super) fn start<C, T>(&self) {
+        let telemetry = &self.context.telemetry;
+        if telemetry.start() {
+            // A snapshot may have made this tick already, before there were metrics to set.
+            self.main.update(|_| ());
+        }
+        telemetry.misuse.check::<C, T>(&telemetry.identity.name);
     }
 
-    /// Charges the request to its warm-up, if it is to go to the dedicated backend.
-    #[inline]
-    pub(super) fn route<Req>(
-        &self,
-        request: &Req,
-        inspect: Option<&Inspect<Req>>,
-    ) -> Option<Ticket> {
+    /// Picks the request's backend, and charges its warm-up if that is dedicated.
+    pub(super) fn route<Req>(&self, request: &Req, inspect: Option<&Inspect<Req>>) -> Decision {
         if inspect.is_some_and(|it| it.keeps_shared(request)) {
-            return None;
+            return Decision::Free(Backend::Shared);
         }
         let cost = inspect.map_or(1, |it| it.cost(request));
-        let now = self.context().clock.now();
-        match inspect.and_then(|it| it.with_key(request, |key| self.track_for(key))) {
-            None => self.main.route(cost, now).map(|charge| Ticket::new(self.main.clone(), charge)),
-            Some(track) => {
-                let is_paused = self.main.is_paused(now);
-                let track = track?;
-                if is_paused? {
-                    track.stand_still();
-                    return None;
-                }
-                track.route(cost, now).map(|charge| Ticket::new(track, charge))
-            }
+        let now = self.context.clock.now();
+        let Some(track) = inspect.and_then(|it| it.with_key(request, |key| self.track_for(key)))
+        else {
+            return self.main.route(cost, now, inspect.is_none());
+        };
+        match (self.main.is_paused(now), track) {
+            (Some(false), Some(track)) => return track.route(cost, now, false),
+            (Some(true), Some(track)) => track.stand_still(),
+            _ => {}
         }
+        Decision::Free(Backend::Shared)
     }
 
     /// `None` if there is no room for another key.
@@ -109,7 +112,7 @@ impl Router {
         if *shut_down {
             return keyed.get(key);
         }
-        let context = &self.main.context;
+        let context = &self.context;
         let track = keyed.get_or_insert(key, context.clock.now(), |key| {
             Track::new(context.clone(), Some(key.clone()), plan.clone(), rng.fork())
         });
@@ -125,53 +128,20 @@ impl Router {
         if until == 0 {
             return false;
         }
-        (self.context().clock.now().as_millis() as u64) < until
+        (self.context.clock.now().as_millis() as u64) < until
     }
 
     pub(super) fn dedicated_broke(&self, error: &BoxError) {
-        let until = self.context().clock.now() + BROKEN_BACKEND_REST;
+        let until = self.context.clock.now() + BROKEN_BACKEND_REST;
         if self.broken_until_ms.swap(until.as_millis() as u64, Relaxed) == 0 {
-            self.context().telemetry.dedicated_broke(error);
+            self.context.telemetry.dedicated_broke(error);
         }
     }
 
     #[inline]
     pub(super) fn dedicated_is_ready(&self) {
         if self.broken_until_ms.load(Relaxed) != 0 && self.broken_until_ms.swap(0, Relaxed) != 0 {
-            self.context().telemetry.dedicated_mended();
+            self.context.telemetry.dedicated_mended();
         }
-    }
-}
-
-/// A request's right to go to the dedicated backend. Dropping it reports a cancellation.
-pub(super) struct Ticket {
-    track: Arc<Track>,
-    charge: Option<Charge>,
-}
-
-impl Ticket {
-    #[inline]
-    fn new(track: Arc<Track>, charge: Charge) -> Self {
-        Self { track, charge: Some(charge) }
-    }
-
-    pub(super) fn refund(mut self) {
-        if let Some(charge) = self.charge.take() {
-            self.track.refund(charge);
-        }
-    }
-
-    #[inline]
-    pub(super) fn finish(&mut self, outcome: Option<Outcome>) {
-        if let Some(charge) = self.charge.take() {
-            self.track.finish(charge, outcome);
-        }
-    }
-}
-
-impl Drop for Ticket {
-    #[inline]
-    fn drop(&mut self) {
-        self.finish(None);
     }
 }

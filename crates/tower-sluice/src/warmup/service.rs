@@ -9,7 +9,9 @@ use std::{
 
 use tower_service::Service;
 
-use super::{Backend, Handle, Hook, NoHook, ResponseFuture, future::Route, router::Router};
+use super::{
+    Backend, Handle, Hook, NoHook, ResponseFuture, future::Route, router::Router, ticket::Decision,
+};
 use crate::{
     AnyRequest, BoxError, Classify, DefaultClassifier, Inspect, RejectReason, Rejected,
     macros::{debug_fields, inner_accessors},
@@ -91,42 +93,36 @@ impl<S, D, I, C, H> WarmupRouting<S, D, I, C, H> {
         Handle::new(self.router.clone())
     }
 
+    /// Gives the request back if dedicated isn't ready for it.
     #[inline]
-    fn dispatch<Req>(&mut self, request: Req) -> Route<S::Future, D::Future>
+    fn try_dedicated<Req>(&mut self, request: Req, ready: Option<Backend>) -> Result<D::Future, Req>
+    where
+        D: Service<Req, Error: Into<BoxError>> + Clone,
+    {
+        // Dedicated is asked only now, so that it reserves nothing for requests that it won't get.
+        let dedicated = match ready {
+            Some(Backend::Dedicated) => Poll::Ready(self.dedicated.live.as_mut()),
+            _ => self.dedicated.poll_ready(&mut Context::from_waker(Waker::noop()), &self.router),
+        };
+        if let Poll::Ready(Some(dedicated)) = dedicated {
+            self.router.context.telemetry.routed(Backend::Dedicated);
+            return Ok(dedicated.call(request));
+        }
+        if dedicated.is_pending() {
+            // Nobody will poll it again in time, so it must not keep a place in any line.
+            self.dedicated.live = self.dedicated.live.clone();
+        }
+        Err(request)
+    }
+
+    #[inline]
+    fn send_shared<Req, DF>(&mut self, request: Req, ready: Option<Backend>) -> Route<S::Future, DF>
     where
         S: Service<Req, Error: Into<BoxError>>,
-        D: Service<Req, Error: Into<BoxError>> + Clone,
-        I: Inspector<Req>,
     {
-        let router = &*self.router;
-        let telemetry = &router.context().telemetry;
-        if telemetry.start() {
-            // A snapshot may have made this tick already, before there were metrics to set.
-            router.main.update(|_| ());
-        }
-        let ready = mem::take(&mut self.ready);
-        let no_wait = &mut Context::from_waker(Waker::noop());
-
-        if let Some(ticket) = router.route(&request, self.inspector.get()) {
-            // Dedicated is asked only now, so that it reserves nothing for requests that it won't get.
-            let dedicated = match ready {
-                Some(Backend::Dedicated) => Poll::Ready(self.dedicated.live.as_mut()),
-                _ => self.dedicated.poll_ready(no_wait, router),
-            };
-            if let Poll::Ready(Some(dedicated)) = dedicated {
-                telemetry.routed(Backend::Dedicated);
-                return Route::Dedicated { future: dedicated.call(request), ticket: Some(ticket) };
-            }
-            if dedicated.is_pending() {
-                // Nobody will poll it again in time, so it must not keep a place in any line.
-                self.dedicated.live = self.dedicated.live.clone();
-            }
-            ticket.refund();
-        }
-
         // The plan was taken back from its end after `poll_ready`, which didn't ask shared.
         if ready == Some(Backend::Dedicated) {
-            match self.inner.poll_ready(no_wait) {
+            match self.inner.poll_ready(&mut Context::from_waker(Waker::noop())) {
                 Poll::Ready(Ok(())) => {}
                 Poll::Ready(Err(error)) => return Route::Failed { error: Some(error.into()) },
                 Poll::Pending => {
@@ -135,7 +131,7 @@ impl<S, D, I, C, H> WarmupRouting<S, D, I, C, H> {
                 }
             }
         }
-        telemetry.routed(Backend::Shared);
+        self.router.context.telemetry.routed(Backend::Shared);
         Route::Shared { future: self.inner.call(request) }
     }
 }
@@ -170,9 +166,33 @@ where
 
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
-        let telemetry = &self.router.context().telemetry;
-        telemetry.misuse.check::<C, S::Response>(&telemetry.identity.name);
-        let route = self.dispatch(request);
-        ResponseFuture { route, classifier: self.classifier.clone(), hook: self.hook.clone() }
+        let ready = mem::take(&mut self.ready);
+        let (classifier, hook) = (self.classifier.clone(), self.hook.clone());
+        let decision = match self.router.main.convoy.join() {
+            Some(backend) => Decision::Free(backend),
+            None => {
+                self.router.start::<C, S::Response>();
+                self.router.route(&request, self.inspector.get())
+            }
+        };
+        let tried = match decision {
+            Decision::Free(Backend::Shared) => Err(request),
+            Decision::Free(Backend::Dedicated) => self.try_dedicated(request, ready),
+            Decision::Charged(ticket) => match self.try_dedicated(request, ready) {
+                Ok(future) => {
+                    let route = Route::Dedicated { future };
+                    return ResponseFuture { route, ticket: Some(ticket), classifier, hook };
+                }
+                Err(request) => {
+                    ticket.refund();
+                    Err(request)
+                }
+            },
+        };
+        let route = match tried {
+            Ok(future) => Route::Dedicated { future },
+            Err(request) => self.send_shared(request, ready),
+        };
+        ResponseFuture { route, ticket: None, classifier, hook }
     }
 }

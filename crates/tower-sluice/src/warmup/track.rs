@@ -11,8 +11,9 @@ use std::{
 use fastrand::Rng;
 
 use super::{
-    Plan, Snapshot, Status,
+    Backend, Plan, Snapshot, Status,
     change::Change,
+    convoy::{Convoy, MAX_CONVOY},
     health::Watch,
     progress::Progress,
     router::Context,
@@ -20,8 +21,14 @@ use super::{
     steering::Steering,
     store::{Link, sync_in_background},
     telemetry::Reported,
+    ticket::{Decision, Ticket},
 };
-use crate::{Outcome, keyed::Evict, sync::Mutex};
+use crate::{
+    Outcome,
+    clock::Stamp,
+    keyed::Evict,
+    sync::{Mutex, MutexGuard},
+};
 
 /// A request that is dropped after this long was probably timed out, and counts as a failure.
 const SLOW_CANCELLATION: Duration = Duration::from_secs(1);
@@ -31,6 +38,7 @@ pub(super) struct Track {
     pub(super) key: Option<Arc<str>>,
     /// Whether every request goes dedicated, for `poll_ready` to read without the lock.
     uncapped: AtomicBool,
+    pub(super) convoy: Convoy,
     state: Mutex<State>,
 }
 
@@ -43,6 +51,8 @@ pub(super) struct State {
     /// Its tie to a store. With none, `progress` is the only copy.
     pub(super) link: Option<Box<Link>>,
     pub(super) shut_down: bool,
+    /// Where the open convoy goes, and how many places it was given.
+    convoy: Option<(Backend, u32)>,
     watch: Watch,
     reported: Reported,
 }
@@ -51,9 +61,9 @@ pub(super) struct State {
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Charge {
     units: u64,
-    at: Duration,
+    at: Stamp,
     /// When the request was routed, on the layer's clock.
-    routed_at: Duration,
+    routed_at: Stamp,
     is_probe: bool,
 }
 
@@ -71,11 +81,18 @@ impl Track {
             origin: context.origin,
             link: context.store_is_shared.map(|is_shared| Box::new(Link::new(is_shared))),
             shut_down: false,
+            convoy: None,
             watch: Watch::default(),
             reported: Reported::default(),
             plan,
         };
-        Arc::new(Self { context, key, uncapped: AtomicBool::new(false), state: Mutex::new(state) })
+        Arc::new(Self {
+            context,
+            key,
+            uncapped: AtomicBool::new(false),
+            convoy: Convoy::default(),
+            state: Mutex::new(state),
+        })
     }
 
     #[inline]
@@ -83,14 +100,44 @@ impl Track {
         self.uncapped.load(Relaxed)
     }
 
-    /// Charges `cost` if the request is to go to the dedicated backend.
-    #[inline]
-    pub(super) fn route(self: &Arc<Self>, cost: u64, now: Duration) -> Option<Charge> {
+    /// Routes a request. With `all_alike`, the next ones may follow it in a convoy.
+    pub(super) fn route(self: &Arc<Self>, cost: u64, now: Duration, all_alike: bool) -> Decision {
+        let ticket = |charge| Decision::Charged(Ticket::new(self.clone(), charge));
         self.access(|state| {
             self.tick_if_due(state, now);
             let won = state.steering.toss(cost, &self.context.controller);
-            state.try_charge(cost, won, now, &self.context)
+            if all_alike && state.steering.is_flooded() {
+                if self.is_uncapped() {
+                    self.open_convoy(state, Backend::Dedicated, MAX_CONVOY);
+                    return Decision::Free(Backend::Dedicated);
+                }
+                self.open_convoy(state, Backend::Shared, state.steering.tosses_to_spare());
+            }
+            state
+                .try_charge(cost, won, now, &self.context)
+                .map_or(Decision::Free(Backend::Shared), ticket)
         })
+    }
+
+    fn open_convoy(&self, state: &mut State, backend: Backend, places: usize) {
+        let places = places.min(MAX_CONVOY);
+        state.convoy = Some((backend, places as u32));
+        self.convoy.open(backend, places);
+    }
+
+    /// Whoever takes the lock may change the route, so that ends the convoy.
+    #[inline]
+    fn lock(&self) -> MutexGuard<'_, State> {
+        let mut state = self.state.lock();
+        if let Some((backend, places)) = state.convoy.take() {
+            let followers = places - self.convoy.close() as u32;
+            state.steering.note_untossed(followers);
+            if backend == Backend::Dedicated {
+                let (charged_at, units) = (state.progress.started_at, u64::from(followers) + 1);
+                state.apply(Change::Sent { charged_at, units, succeeded: 0 }, &self.context);
+            }
+        }
+        state
     }
 
     /// `None` if that isn't known, or no longer matters. The main track's pause stops all keys.
@@ -119,11 +166,13 @@ impl Track {
     pub(super) fn refund(self: &Arc<Self>, charge: Charge) {
         self.access(|state| {
             state.watch.next_probe_at = Duration::ZERO;
-            let back_in_hand =
-                state.link.as_mut().is_some_and(|link| link.put_back(charge.units, charge.at));
+            let back_in_hand = state
+                .link
+                .as_mut()
+                .is_some_and(|link| link.put_back(charge.units, charge.at.time()));
             if !back_in_hand {
                 state.apply(
-                    Change::Refund { charged_at: charge.at, units: charge.units },
+                    Change::Refund { charged_at: charge.at.time(), units: charge.units },
                     &self.context,
                 );
             }
@@ -139,12 +188,14 @@ impl Track {
             Some(Outcome::Success) => Some(false),
             Some(Outcome::Overload { .. }) => Some(true),
             Some(Outcome::Ignore) => None,
-            None => (context.clock.now() >= charge.routed_at + SLOW_CANCELLATION).then_some(true),
+            None => {
+                (context.clock.now() >= charge.routed_at.time() + SLOW_CANCELLATION).then_some(true)
+            }
         };
         let succeeded = if failed == Some(false) { charge.units } else { 0 };
         let verdict = self.access(|state| {
             state.apply(
-                Change::Sent { charged_at: charge.at, units: charge.units, succeeded },
+                Change::Sent { charged_at: charge.at.time(), units: charge.units, succeeded },
                 context,
             );
             state.judge_health(charge.is_probe, failed, context)
@@ -165,12 +216,12 @@ impl Track {
 
     /// [`update`](Self::update), for an exchange, which must not start another.
     pub(super) fn update_quietly<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
-        self.change_now(&mut self.state.lock(), change)
+        self.change_now(&mut self.lock(), change)
     }
 
     /// [`access`](Self::access), for an exchange.
     pub(super) fn access_quietly<R>(&self, access: impl FnOnce(&mut State) -> R) -> R {
-        access(&mut self.state.lock())
+        access(&mut self.lock())
     }
 
     fn change_now<R>(&self, state: &mut State, change: impl FnOnce(&mut State) -> R) -> R {
@@ -206,7 +257,7 @@ impl Track {
     /// Locks the state, and afterwards starts an exchange with the store if one is wanted.
     #[inline]
     pub(super) fn access<R>(self: &Arc<Self>, access: impl FnOnce(&mut State) -> R) -> R {
-        let mut state = self.state.lock();
+        let mut state = self.lock();
         let result = access(&mut state);
         if state.link.as_mut().is_some_and(|link| link.start_background_sync()) {
             drop(state);
@@ -333,7 +384,7 @@ impl State {
             self.watch.start_probe(now, &context.health);
         }
         self.reported.sent(&self.progress, self.unspent());
-        Some(Charge { units: cost, at, routed_at: now, is_probe })
+        Some(Charge { units: cost, at: Stamp::of(at), routed_at: Stamp::of(now), is_probe })
     }
 
     /// The change of health, if any, that an outcome brings about.

@@ -8,7 +8,7 @@ use crate::concurrency::Control;
 const TIMED_PER_SECOND: f64 = 50_000.0;
 
 /// When the rate falls, up to this many requests pass unseen.
-const MAX_SKIP: usize = 31;
+const MAX_SKIP: usize = 127;
 
 /// Timed starts this far apart mean that the rate has fallen.
 const LULL: Duration = Duration::from_millis(5);

@@ -1,0 +1,49 @@
+//! Where a request goes, and what it carries there.
+
+use std::sync::Arc;
+
+use super::{
+    Backend,
+    track::{Charge, Track},
+};
+use crate::Outcome;
+
+pub(super) enum Decision {
+    /// With no cap to charge and no health to watch.
+    Free(Backend),
+    /// To dedicated.
+    Charged(Ticket),
+}
+
+/// A request's right to go to the dedicated backend. Dropping it reports a cancellation.
+pub(super) struct Ticket {
+    track: Arc<Track>,
+    charge: Option<Charge>,
+}
+
+impl Ticket {
+    #[inline]
+    pub(super) fn new(track: Arc<Track>, charge: Charge) -> Self {
+        Self { track, charge: Some(charge) }
+    }
+
+    pub(super) fn refund(mut self) {
+        if let Some(charge) = self.charge.take() {
+            self.track.refund(charge);
+        }
+    }
+
+    #[inline]
+    pub(super) fn finish(&mut self, outcome: Option<Outcome>) {
+        if let Some(charge) = self.charge.take() {
+            self.track.finish(charge, outcome);
+        }
+    }
+}
+
+impl Drop for Ticket {
+    #[inline]
+    fn drop(&mut self) {
+        self.finish(None);
+    }
+}
