@@ -26,7 +26,7 @@ fn classify(result: &Result<Value, BoxError>) -> Outcome {
     match result {
         Ok(reply) if was_refused(reply) => Outcome::OVERLOAD,
         Ok(_) => Outcome::Success,
-        Err(error) => HttpClassifier::classify_error(&**error),
+        Err(error) => HttpClassifier::default().classify_error(&**error),
     }
 }
 

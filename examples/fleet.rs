@@ -106,7 +106,7 @@ async fn node(
         let bucket = LeakyBucketLayer::builder()
             .rate(rate, SECOND)
             .max_wait(SECOND)
-            .slot_source(fleet.bucket(format!("api-{rate}")).fallback(rate / 8, SECOND)?)
+            .slot_source(fleet.bucket(format!("api-{rate}")).fallback(rate / 8, SECOND))
             .build()?;
         bucket.layer(backend).boxed_clone()
     } else {

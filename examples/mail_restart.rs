@@ -57,7 +57,7 @@ async fn send_mail(state: &Path) -> Result<(), BoxError> {
         let (stage, window, status) = (snapshot.stage, snapshot.windows[0], snapshot.status);
         println!(
             "  {provider}: stage {stage}, {} of {} recipients, {status:?}",
-            window.sent, window.cap
+            window.sent, window.cap.limit
         );
     }
     Ok(handle.shutdown().await?)

@@ -50,7 +50,7 @@ async fn the_metrics_page_lists_exactly_what_a_recorder_sees() -> Result<(), Box
     let socket = tokio::net::TcpSocket::new_v4()?;
     socket.bind("127.0.0.1:0".parse()?)?;
     let fleet = Fleet::builder(format!("redis://{}", socket.local_addr()?)).build()?;
-    let source = fleet.bucket("api").fallback(1, Duration::from_secs(1))?;
+    let source = fleet.bucket("api").fallback(1, Duration::from_secs(1));
     let bucket = LeakyBucketLayer::builder().rate(1, Duration::from_secs(1)).slot_source(source);
     ServiceBuilder::new().layer(bucket.build()?).service(backend).oneshot(()).await?;
 

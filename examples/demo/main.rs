@@ -142,7 +142,7 @@ async fn warm_up() -> Result<Vec<String>, BoxError> {
     for (window, snapshot) in (0..).zip(snapshots) {
         let span = start + WINDOW * window..start + WINDOW * (window + 1);
         let (stage, cap) = match snapshot.windows.first() {
-            Some(window) => (format!("stage {}", snapshot.stage), window.cap.to_string()),
+            Some(window) => (format!("stage {}", snapshot.stage), window.cap.limit.to_string()),
             None => ("finished".into(), "-".into()),
         };
         rows.push(row(

@@ -1,5 +1,6 @@
 //! Measures tower-sluice beside its peers. Compare only figures from one run.
 
+mod soak;
 mod sockets;
 mod speed;
 
@@ -19,11 +20,14 @@ enum Command {
     Speed(speed::Options),
     /// Adaptive limits against axum backends on loopback.
     Sockets(sockets::Options),
+    /// The full stack under random faults. It fails if a request is lost or memory grows.
+    Soak(soak::Options),
 }
 
 fn main() -> Result<(), BoxError> {
     match Cli::parse().command {
         Command::Speed(options) => speed::run(&options),
+        Command::Soak(options) => soak::run(&options),
         Command::Sockets(options) => sockets::run(&options),
     }
 }

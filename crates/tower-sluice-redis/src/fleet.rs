@@ -6,10 +6,7 @@ use std::{
     time::Duration,
 };
 
-use redis::{
-    Client, ConnectionAddr, ConnectionInfo, IntoConnectionInfo, TlsCertificates,
-    cluster::ClusterClient,
-};
+use redis::{Client, ConnectionInfo, IntoConnectionInfo, cluster::ClusterClient};
 use tower_sluice::InvalidSetting;
 
 use crate::{
@@ -47,6 +44,7 @@ impl Fleet {
             is_cluster: true,
             prefix: "sluice".into(),
             timeout: Duration::from_secs(1),
+            #[cfg(feature = "tls")]
             root_certificate: None,
         }
     }
@@ -87,6 +85,7 @@ pub struct Builder {
     is_cluster: bool,
     prefix: String,
     timeout: Duration,
+    #[cfg(feature = "tls")]
     root_certificate: Option<Vec<u8>>,
 }
 
@@ -111,6 +110,7 @@ impl Builder {
     }
 
     /// Trusts this PEM certificate for TLS, in place of the system's.
+    #[cfg(feature = "tls")]
     pub fn root_certificate(self, pem: impl Into<Vec<u8>>) -> Self {
         Self { root_certificate: Some(pem.into()), ..self }
     }
@@ -127,8 +127,8 @@ impl Builder {
         }
         // Neither the URL nor the reason is shown, since either could have a password in it.
         let target = self.target().map_err(|_| {
-            let allowed = "like redis://host:6379, or rediss:// if there is a root certificate, which must be PEM; \
-                           a cluster needs one or more, with the same credentials";
+            let allowed = "like redis://host:6379, or with the feature `tls` rediss://, which a root \
+                           certificate (PEM) needs; a cluster needs one or more, with the same credentials";
             InvalidSetting::new("url", format_args!("not usable"), allowed)
         })?;
         Ok(Fleet {
@@ -140,35 +140,32 @@ impl Builder {
     fn target(&self) -> redis::RedisResult<Target> {
         let nodes = self.urls.iter().map(|url| url.trim().into_connection_info());
         let nodes: Vec<ConnectionInfo> = nodes.collect::<Result<_, _>>()?;
-        if nodes.iter().any(|node| matches!(node.addr(), ConnectionAddr::TcpTls { .. })) {
-            // rustls panics if a program has several providers and chose none. A choice made stands.
-            #[allow(
-                deprecated,
-                reason = "it lacks post-quantum algorithms, but builds quickly anywhere"
-            )]
-            let _ = rustls::crypto::ring::default_provider().install_default();
+        let cluster = ClusterClient::builder(nodes.clone())
+            .connection_timeout(self.timeout)
+            .response_timeout(self.timeout);
+        let single = nodes.first().filter(|_| !self.is_cluster).cloned();
+
+        #[cfg(feature = "tls")]
+        {
+            if nodes.iter().any(|it| matches!(it.addr(), redis::ConnectionAddr::TcpTls { .. })) {
+                // rustls panics if a program has several providers and chose none. A choice stands.
+                #[allow(
+                    deprecated,
+                    reason = "it lacks post-quantum algorithms, but builds anywhere"
+                )]
+                let _ = rustls::crypto::ring::default_provider().install_default();
+            }
+            if let Some(pem) = self.root_certificate.clone() {
+                let certs = redis::TlsCertificates { client_tls: None, root_cert: Some(pem) };
+                return Ok(match single {
+                    Some(node) => Target::Single(Client::build_with_tls(node, certs)?.into()),
+                    None => Target::Cluster(cluster.certs(certs).build()?.into()),
+                });
+            }
         }
-        let certificates = self
-            .root_certificate
-            .clone()
-            .map(|pem| TlsCertificates { client_tls: None, root_cert: Some(pem) });
-        Ok(match (self.is_cluster, nodes.first().cloned(), certificates) {
-            (false, Some(node), None) => Target::Single(Client::open(node)?.into()),
-            (false, Some(node), Some(certificates)) => {
-                Target::Single(Client::build_with_tls(node, certificates)?.into())
-            }
-            (.., certificates) => {
-                let builder = ClusterClient::builder(nodes)
-                    .connection_timeout(self.timeout)
-                    .response_timeout(self.timeout);
-                Target::Cluster(
-                    certificates
-                        .into_iter()
-                        .fold(builder, |builder, it| builder.certs(it))
-                        .build()?
-                        .into(),
-                )
-            }
+        Ok(match single {
+            Some(node) => Target::Single(Client::open(node)?.into()),
+            None => Target::Cluster(cluster.build()?.into()),
         })
     }
 }

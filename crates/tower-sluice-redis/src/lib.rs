@@ -24,6 +24,8 @@
 //! Both take leases in the background, so no request waits for Redis while quota is in hand. While
 //! Redis is down, warm-up traffic goes to shared, and a bucket refuses or falls to a rate of your
 //! choice.
+//!
+//! The default feature `tls` adds `rediss://`, on rustls.
 
 mod bucket;
 mod connection;

@@ -58,7 +58,7 @@ impl Store for FleetStore {
         })
     }
 
-    fn is_shared(&self) -> bool {
+    fn is_multi_process(&self) -> bool {
         true
     }
 }

@@ -40,7 +40,8 @@ pub fn run() -> Result<Vec<Row>> {
         let mut pid = Pid::new(Gains::CLASSIC);
         Ok(unguarded(seed, scale, |error| pid.update(error, TICK) / 100.0))
     };
-    let layer = |controller| move |seed, scale| layered(controller, seed, scale);
+    let layer =
+        |controller: Controller| move |seed, scale| layered(controller.clone(), seed, scale);
     Ok(vec![
         row("on/off switch, no guard", on_off)?,
         row("classic PID, no guard", pid)?,

@@ -22,7 +22,7 @@ use std::{
     process::ExitCode,
 };
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use clap::{Parser, Subcommand};
 use serde::Serialize;
 
@@ -118,11 +118,7 @@ fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
                 builtin::all()?.into_iter().map(|it| vec![it.name, it.description]).collect();
             render(json, &rows, |rows| table(&["scenario", "description"], rows.clone()))?
         }
-        Command::Show { name } => builtin::text(&name)
-            .with_context(|| {
-                format!("there is no scenario `{name}`; `sluice-sim list` shows them")
-            })?
-            .into(),
+        Command::Show { name } => builtin::text(&name)?.into(),
     };
     match io::stdout().write_all(output.as_bytes()) {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),

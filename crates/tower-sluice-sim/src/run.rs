@@ -179,16 +179,17 @@ impl Cast {
             let now = engine::now();
             {
                 let (windows, finished_at) = &mut *self.windows.borrow_mut();
-                if snapshot.stage == snapshot.stages {
+                if snapshot.stage == snapshot.stage_count {
                     finished_at.get_or_insert(start);
                 }
                 for it in &snapshot.windows {
-                    let last = windows.iter().rev().take(64).find(|old| old.length == it.length);
+                    let last =
+                        windows.iter().rev().take(64).find(|old| old.length == it.cap.window);
                     if last.is_none_or(|last| last.start + last.length <= start) {
                         windows.push(Window {
                             start,
-                            length: it.length,
-                            cap: it.cap,
+                            length: it.cap.window,
+                            cap: it.cap.limit,
                             stage: snapshot.stage,
                         });
                     }
@@ -208,7 +209,7 @@ impl Cast {
                 .min();
             start = ends.unwrap_or(now + shortest.ends_in);
             // With a store, the layer's windows are a moment behind the run's.
-            engine::sleep_until(start + shortest.length / 1_000).await;
+            engine::sleep_until(start + shortest.cap.window / 1_000).await;
         }
     }
 
@@ -243,8 +244,8 @@ impl Cast {
             for stack in self.stacks.borrow().iter() {
                 let stack = stack.borrow();
                 let limit = stack.limit.as_ref().map(|it| it.snapshot());
-                sample.limit += limit.map_or(0, |it| it.limit);
-                sample.waiting += limit.map_or(0, |it| it.waiting)
+                sample.limit += limit.as_ref().map_or(0, |it| it.limit);
+                sample.waiting += limit.as_ref().map_or(0, |it| it.waiting)
                     + stack.bucket.as_ref().map_or(0, |it| it.snapshot().waiting);
             }
             let Counts { refused, arrived, .. } = sample.backend;

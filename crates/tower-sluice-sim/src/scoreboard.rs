@@ -1,6 +1,6 @@
 //! The built-in scenarios against every algorithm.
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
 use crate::{
     batch::run_all,
@@ -28,10 +28,7 @@ pub struct Options {
 pub fn run(options: &Options) -> Result<Vec<Report>> {
     let mut scenarios = builtin::all()?;
     for name in &options.scenario {
-        ensure!(
-            builtin::text(name).is_some(),
-            "there is no scenario `{name}`; `sluice-sim list` shows them"
-        );
+        builtin::text(name)?;
     }
     scenarios.retain(|it| match &options.scenario[..] {
         [] => {

@@ -69,7 +69,7 @@ impl Store for ModelStore {
         })
     }
 
-    fn is_shared(&self) -> bool {
+    fn is_multi_process(&self) -> bool {
         self.clock.is_some()
     }
 }

@@ -33,6 +33,8 @@ impl Outcome {
 /// A [`Rejected`] error from an inner layer is always [`Outcome::Ignore`], and the classifier is
 /// not asked. A classifier is cloned for each request, so keep it cheap.
 ///
+/// A closure needs the type of its argument. To name the layer's type, cast it to a `fn` pointer.
+///
 /// ```
 /// use tower_sluice::{AdaptiveConcurrencyLimitLayer, Outcome};
 ///
@@ -47,7 +49,8 @@ impl Outcome {
 /// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` can't classify a `Result<{T}, {E}>`",
-    note = "a closure must take `&Result<{T}, {E}>` and return an `Outcome`"
+    note = "a closure must take `&Result<{T}, {E}>` and return an `Outcome`",
+    note = "`.http()` takes an `http::Response`, or with the feature `reqwest` a `reqwest::Response`"
 )]
 pub trait Classify<T, E>: Clone {
     /// Gives the verdict on one result.

@@ -64,7 +64,7 @@ impl Rejected {
         Self { is_rate_limit: is_rate_limit && self.reason != RejectReason::Unavailable, ..self }
     }
 
-    /// Finds a refusal in `error` or among its sources.
+    /// Finds a refusal in `error` or among its sources. Pass a [`BoxError`] as `&*error`.
     pub fn find<'a>(error: &'a (dyn Error + 'static)) -> Option<&'a Self> {
         causes(error).find_map(|cause| cause.downcast_ref())
     }

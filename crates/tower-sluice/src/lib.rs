@@ -42,6 +42,16 @@
 //! | `grpc` | `hyper`, and `.grpc()` on the builders, for tonic |
 //! | `serde` | Config structs for the builders, plans from files, and Vector's `request` block |
 //! | `file-store` | `serde`, and a file that keeps a warm-up's progress across restarts |
+//!
+//! A feature that another crate turns on can only sharpen verdicts: the errors of a client are
+//! looked into in place of counting as overload, and a held body's gRPC trailers are read.
+//!
+//! # Stability
+//!
+//! A program that works with one release works with every later one: that covers types, features,
+//! config keys, metric names and stored warm-up state. Items hidden from these docs, and the text
+//! of errors and logs, are not covered. Each feature stays with the version of the crate that it
+//! names (hyper 1, reqwest 0.13, tonic 0.14), and metrics go to `metrics` 0.25.
 
 pub mod concurrency;
 #[cfg(feature = "serde")]
@@ -66,8 +76,8 @@ mod wait;
 pub use self::{
     classify::{Classify, DefaultClassifier, Outcome},
     error::{BoxError, InvalidSetting, RejectReason, Rejected},
-    request::{AnyRequest, Inspect},
-    wait::{Backpressure, Queue},
+    request::{AnyRequest, Inspect, Inspector},
+    wait::{Backpressure, Mode, Queue},
 };
 #[doc(inline)]
 pub use self::{
@@ -75,3 +85,13 @@ pub use self::{
     leaky_bucket::{LeakyBucket, LeakyBucketLayer},
     warmup::{WarmupRouting, WarmupRoutingLayer},
 };
+
+/// Keeps a public trait from being implemented elsewhere, so that it can change.
+mod sealed {
+    pub trait Sealed {}
+
+    impl Sealed for crate::Backpressure {}
+    impl<I> Sealed for crate::Queue<I> {}
+    impl Sealed for crate::AnyRequest {}
+    impl<Req> Sealed for crate::Inspect<Req> {}
+}

@@ -9,7 +9,7 @@ use std::{
 
 use tokio::time::Instant;
 
-use crate::macros::debug_fields;
+use crate::{macros::debug_fields, sealed::Sealed};
 
 /// Longer keys are cut, which bounds memory and at worst makes two keys share a limit.
 const MAX_KEY_BYTES: usize = 256;
@@ -166,16 +166,18 @@ impl Write for KeyText {
     }
 }
 
-/// [`AnyRequest`], or an [`Inspect`] of `Req`.
+/// [`AnyRequest`], or an [`Inspect`] of `Req`. It is sealed.
 #[diagnostic::on_unimplemented(
     message = "this layer reads a different type of request than `{Req}`",
     note = "the builder's `cost`, `key`, `deadline` and `keep_shared` must all take `&{Req}`"
 )]
-pub trait Inspector<Req> {
+pub trait Inspector<Req>: Sealed {
     /// What there is to read, if anything.
+    #[doc(hidden)]
     fn get(&self) -> Option<&Inspect<Req>>;
 
     /// The readers so far, to add one to.
+    #[doc(hidden)]
     fn to_inspect(&self) -> Inspect<Req> {
         self.get().cloned().unwrap_or(Inspect {
             cost: None,

@@ -1,10 +1,21 @@
-//! The locks and atomics that the layers share state with.
+//! The locks and atomics that the layers share state with. The models swap in loom's.
 
-use std::sync::{Mutex as RawMutex, PoisonError};
-pub(crate) use std::sync::{
+#[cfg(not(sluice_loom))]
+use std::sync as primitives;
+use std::sync::PoisonError;
+
+#[cfg(sluice_loom)]
+use loom::sync as primitives;
+use primitives::Mutex as RawMutex;
+pub(crate) use primitives::{
     MutexGuard,
-    atomic::{AtomicU64, AtomicUsize, Ordering},
+    atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
 };
+
+/// `real`, or a size that the few steps of a model can reach.
+pub(crate) const fn unless_modelled(real: usize, modelled: usize) -> usize {
+    if cfg!(sluice_loom) { modelled } else { real }
+}
 
 /// A mutex that outlives panics, so that one in a user's algorithm can't stop all traffic.
 #[derive(Debug, Default)]

@@ -8,6 +8,8 @@ const METADATA: Metadata<'static> = Metadata::new("tower_sluice", Level::INFO, N
 
 /// The labels that the layers set themselves.
 const RESERVED_LABELS: [&str; 5] = ["name", "key", "reason", "backend", "window"];
+/// For those that later releases add.
+const RESERVED_PREFIX: &str = "sluice_";
 
 /// A layer's name and its user's labels.
 #[derive(Clone, Debug)]
@@ -37,8 +39,10 @@ impl Identity {
     pub(crate) fn validate(&self) -> Result<(), InvalidSetting> {
         require(!self.name.is_empty(), "name", &self.name, "at least one character long")?;
         self.labels.iter().map(Label::key).try_for_each(|key| {
-            let valid = !key.is_empty() && !RESERVED_LABELS.contains(&key);
-            require(valid, "label", key, format_args!("a name other than {RESERVED_LABELS:?}"))
+            let is_reserved = RESERVED_LABELS.contains(&key) || key.starts_with(RESERVED_PREFIX);
+            let allowed =
+                format_args!("a name other than {RESERVED_LABELS:?} and {RESERVED_PREFIX}*");
+            require(!key.is_empty() && !is_reserved, "label", key, allowed)
         })
     }
 

@@ -62,6 +62,29 @@ fn a_call_that_does_not_wait_allocates_nothing() {
 }
 
 #[test]
+fn a_waiter_takes_at_most_256_bytes_and_gives_them_back() {
+    // Just past a power of two, where the list has the most room to spare.
+    const COUNT: usize = (1 << 16) + 2;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let _timers = runtime.enter();
+    let bucket = LeakyBucketLayer::builder().rate(1, 3_600 * SECOND).capacity(COUNT);
+    let (mut service, cx) =
+        (bucket.build().unwrap().layer(echo()), &mut Context::from_waker(Waker::noop()));
+    let mut waiters = Vec::new();
+    let joined = measure(|| {
+        waiters.reserve_exact(COUNT);
+        for _ in 0..COUNT {
+            assert!(service.poll_ready(cx).is_ready());
+            waiters.push(service.call(0));
+        }
+    });
+    assert_eq!(service.handle().snapshot().waiting, COUNT - 1);
+    assert!(joined.bytes_current as usize <= 256 * COUNT, "{joined:?}");
+    let left = measure(|| drop(waiters));
+    assert!(joined.bytes_current + left.bytes_current < 8_192, "{left:?}");
+}
+
+#[test]
 fn ten_thousand_warm_ups_take_at_most_two_kibibytes_each() {
     const COUNT: u64 = 10_000;
     let builder = || WarmupRoutingLayer::builder().dedicated(echo());

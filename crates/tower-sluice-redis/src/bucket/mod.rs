@@ -75,11 +75,16 @@ impl FleetBucket {
 
     /// The rate of this process alone while Redis is down or slow, such as the fleet's rate over
     /// the number of processes. Default: none, so requests are refused, or wait in back-pressure.
-    pub fn fallback(mut self, quota: u64, period: Duration) -> Result<Self, InvalidSetting> {
-        let rate = Rate::new(quota, period);
-        rate.validate()?;
-        self.settings.fallback = Some(rate);
-        Ok(self)
+    pub fn fallback(mut self, quota: u64, period: Duration) -> Self {
+        self.settings.fallback = Some(Rate::new(quota, period));
+        self
+    }
+}
+
+/// A clone is for another layer, and shares only the settings.
+impl Clone for FleetBucket {
+    fn clone(&self) -> Self {
+        Self { settings: self.settings.clone(), common: OnceLock::new() }
     }
 }
 
@@ -96,6 +101,10 @@ impl SlotSource for FleetBucket {
             })
         });
         Box::new(FleetSchedule::new(common.clone(), setup))
+    }
+
+    fn validate(&self) -> Result<(), InvalidSetting> {
+        self.settings.fallback.map_or(Ok(()), Rate::validate)
     }
 }
 

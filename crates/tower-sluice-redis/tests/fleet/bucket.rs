@@ -13,7 +13,7 @@ use tower_sluice::{
 use tower_sluice_redis::FleetBucket;
 
 use crate::{
-    connection::Logs,
+    logs::Logs,
     node::{Node, serve_if_node},
     server::*,
 };
@@ -133,11 +133,9 @@ async fn without_redis_it_refuses_says_so_once_and_recovers() {
     eventually("it works", works).await;
     redis.signal("STOP");
     eventually("it refuses", refuses).await;
-    let complaints = logs.text().matches("can't get leases").count();
+    let complaints = logs.lines_with("can't get leases").len();
     sleep(2 * SECOND).await;
-    assert!(
-        !is_up() && complaints > 0 && logs.text().matches("can't get leases").count() == complaints
-    );
+    assert!(!is_up() && complaints > 0 && logs.lines_with("can't get leases").len() == complaints);
     redis.signal("CONT");
     eventually("it works again", works).await;
 
@@ -157,7 +155,7 @@ async fn without_redis_it_refuses_says_so_once_and_recovers() {
 #[ignore = "needs redis-server"]
 async fn without_redis_it_falls_to_the_chosen_rate_and_no_higher() {
     let mut redis = Redis::start().await;
-    let source = redis.fleet().bucket("api").fallback(20, SECOND).unwrap();
+    let source = redis.fleet().bucket("api").fallback(20, SECOND);
     redis.kill();
     let (layer, start) = (bucket(10_000, SECOND, source).build().unwrap(), Instant::now());
     assert_eq!(join_all((0..21).map(|_| call(&layer))).await, [Ok(()); 21]);
@@ -176,7 +174,7 @@ async fn a_higher_revision_of_the_rate_is_adopted_and_a_conflict_is_an_error() {
         timeout(SECOND / 10, call(&rival)).await == Ok(Err(RejectReason::Unavailable))
     })
     .await;
-    assert!(logs.text().contains("both as revision 0"));
+    assert!(!logs.lines_with("both as revision 0").is_empty());
 
     let new = bucket(20, SECOND, redis.fleet().bucket("api").revision(1)).build().unwrap();
     call(&new).await.unwrap();

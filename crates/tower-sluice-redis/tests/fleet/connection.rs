@@ -1,49 +1,14 @@
 //! Passwords, TLS and settings.
 
-use std::{cell::RefCell, fs, io, sync::Once, time::Duration};
+use std::{fs, time::Duration};
 
 use tower_sluice_redis::Fleet;
 
 use crate::{
+    logs::Logs,
     server::*,
     warmup::{Local, daily, eager},
 };
-
-thread_local! {
-    static LOG: RefCell<String> = const { RefCell::new(String::new()) };
-}
-
-/// What this thread has logged, at any level.
-pub struct Logs;
-
-impl Logs {
-    pub fn capture() -> Self {
-        static INSTALL: Once = Once::new();
-        INSTALL.call_once(|| {
-            tracing_subscriber::fmt()
-                .with_max_level(tracing::Level::TRACE)
-                .with_writer(|| Self)
-                .init()
-        });
-        LOG.take();
-        Self
-    }
-
-    pub fn text(&self) -> String {
-        LOG.with_borrow(Clone::clone)
-    }
-}
-
-impl io::Write for Logs {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        LOG.with_borrow_mut(|log| log.push_str(&String::from_utf8_lossy(bytes)));
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
-}
 
 #[test]
 fn a_bad_setting_is_an_error_that_shows_no_credentials() {
@@ -66,7 +31,8 @@ fn a_bad_setting_is_an_error_that_shows_no_credentials() {
         );
     }
     let fleet = Fleet::builder("redis://127.0.0.1").build().unwrap();
-    assert!(fleet.bucket("api").fallback(0, SECOND).is_err());
+    let bucket = tower_sluice::LeakyBucketLayer::builder().rate(1, SECOND);
+    assert!(bucket.slot_source(fleet.bucket("api").fallback(0, SECOND)).build().is_err());
 }
 
 #[tokio::test]
@@ -119,5 +85,6 @@ async fn a_password_and_tls_work_and_credentials_show_nowhere() {
             node.handle.snapshot()
         );
     }
-    assert!(logs.text().contains("store fails") && !(shown + &logs.text()).contains("s3cret"));
+    assert!(!logs.lines_with("store fails").is_empty());
+    assert!(logs.lines_with("s3cret").is_empty() && !shown.contains("s3cret"));
 }

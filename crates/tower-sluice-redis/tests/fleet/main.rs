@@ -3,6 +3,8 @@
 mod bucket;
 mod connection;
 mod faults;
+#[path = "../../../tower-sluice/tests/behaviour/logs.rs"]
+mod logs;
 mod node;
 mod server;
 mod warmup;

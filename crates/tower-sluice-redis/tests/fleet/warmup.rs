@@ -319,7 +319,7 @@ async fn version_1_of_the_record_opens_and_a_newer_or_corrupt_one_is_left_alone(
     redis.command::<()>(&format!("HSET sluice:v1:warmup:default record {fixture}"));
     let node = Local::new(eager(&redis.fleet(), daily()));
     assert_eq!(
-        (node.synced().await, node.handle.snapshot().windows[0].cap),
+        (node.synced().await, node.handle.snapshot().windows[0].cap.limit),
         ((1, Status::Paused), 70)
     );
 }

@@ -1,6 +1,6 @@
 //! The built-in scenarios, embedded so that an installed binary has them.
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 
 use super::Scenario;
 
@@ -53,8 +53,9 @@ const FILES: &[(&str, &str)] = files![
     "warmup-preview",
 ];
 
-pub fn text(name: &str) -> Option<&'static str> {
-    FILES.iter().find(|(it, _)| *it == name).map(|(_, text)| *text)
+pub fn text(name: &str) -> Result<&'static str> {
+    let text = FILES.iter().find(|(it, _)| *it == name).map(|(_, text)| *text);
+    text.with_context(|| format!("there is no scenario `{name}`; `sluice-sim list` shows them"))
 }
 
 pub fn all() -> Result<Vec<Scenario>> {

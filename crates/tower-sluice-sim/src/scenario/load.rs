@@ -21,7 +21,11 @@ impl Scenario {
     /// Reads a file, or else the built-in scenario of that name.
     pub fn load(path: &Path) -> Result<Self> {
         let name = path.file_stem().unwrap_or_default().to_string_lossy();
-        let text = match path.to_str().and_then(builtin::text).filter(|_| !path.exists()) {
+        let text = match path
+            .to_str()
+            .and_then(|name| builtin::text(name).ok())
+            .filter(|_| !path.exists())
+        {
             Some(text) => text.into(),
             None => read(path).with_context(|| {
                 format!(

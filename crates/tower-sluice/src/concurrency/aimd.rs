@@ -94,7 +94,7 @@ impl Algorithm for Aimd {
         )
     }
 
-    fn max_limit(&self) -> usize {
+    fn default_max_limit(&self) -> usize {
         200
     }
 }

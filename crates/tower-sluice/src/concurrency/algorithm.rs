@@ -47,12 +47,12 @@ pub trait Algorithm: Send + 'static {
     }
 
     /// The limit to start at, unless the builder sets `initial_concurrency`.
-    fn initial_limit(&self) -> usize {
+    fn default_initial_limit(&self) -> usize {
         1
     }
 
     /// The highest limit, unless the builder sets `max_concurrency_limit`.
-    fn max_limit(&self) -> usize {
+    fn default_max_limit(&self) -> usize {
         1_000
     }
 }
@@ -72,6 +72,8 @@ pub struct Sample {
 }
 
 /// What an algorithm saw in one round of measurement. It goes to the layer's histograms.
+///
+/// Start from `Round::default()`, and assign the fields.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct Round {

@@ -195,7 +195,7 @@ impl<M, C, H> Builder<M, C, H> {
         validate_grace(grace)?;
         let prototype = algorithm();
         prototype.validate()?;
-        let bounds = Bounds::new(min, max.unwrap_or_else(|| prototype.max_limit()))?;
+        let bounds = Bounds::new(min, max.unwrap_or_else(|| prototype.default_max_limit()))?;
         if let Some(initial) = initial {
             let range = format_args!("from the minimum, {min}, to the maximum, {}", bounds.max);
             require((min..=bounds.max).contains(&initial), "initial_concurrency", initial, range)?;
@@ -203,7 +203,7 @@ impl<M, C, H> Builder<M, C, H> {
         let blueprint = Blueprint {
             clock: Clock::start(),
             wall_origin: wall_origin(wall_time)?,
-            initial: initial.unwrap_or_else(|| prototype.initial_limit()),
+            initial: initial.unwrap_or_else(|| prototype.default_initial_limit()),
             algorithm,
             bounds,
             queue,

@@ -52,7 +52,7 @@ impl Control {
     }
 
     /// The time since the Unix epoch, by which clients on different machines can act together.
-    pub fn wall_time(&self) -> Duration {
+    pub fn unix_time(&self) -> Duration {
         self.wall_origin + self.now
     }
 

@@ -36,11 +36,11 @@ impl Algorithm for Fixed {
         require(valid, "concurrency", self.limit, format_args!("from 1 to {MAX_LIMIT}"))
     }
 
-    fn initial_limit(&self) -> usize {
+    fn default_initial_limit(&self) -> usize {
         self.limit
     }
 
-    fn max_limit(&self) -> usize {
+    fn default_max_limit(&self) -> usize {
         self.limit
     }
 }

@@ -20,7 +20,7 @@ pub struct Handle {
 debug_fields!(Handle {});
 
 /// The state of an adaptive limit at one moment.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Snapshot {
     /// How many requests may be in flight.

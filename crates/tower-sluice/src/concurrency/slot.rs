@@ -119,6 +119,10 @@ impl Drop for Slot {
 /// Decides how long a request keeps its [`Slot`] after its response of type `T` has come.
 ///
 /// Implement it to hand the slot to a stream of your own.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` can't hold a slot in a response of type `{T}`",
+    note = "`BodyHold` takes an `http::Response`, or with the feature `reqwest` a `reqwest::Response`"
+)]
 pub trait Hold<T>: Clone {
     /// The response that the caller gets.
     type Response;

@@ -1,7 +1,8 @@
 //! Settings from TOML, YAML, JSON or any other self-describing format.
 //!
 //! Each builder has a config struct, which its `config` method applies. What a config leaves out
-//! keeps the builder's value. An unknown key or a bad value is an error that names it.
+//! keeps the builder's value, but the algorithm, the controller, the plan and the health settings
+//! are each replaced whole. An unknown key or a bad value is an error that names it.
 //!
 //! ```
 //! use tower_sluice::{LeakyBucketLayer, config::LeakyBucketConfig};
@@ -23,7 +24,7 @@ mod warmup;
 pub use self::{
     concurrency::{AdaptiveConcurrencyLimitConfig, AlgorithmKind},
     leaky_bucket::LeakyBucketConfig,
-    vector::{VectorLayer, VectorRequestConfig},
+    vector::{VectorLayer, VectorRequestConfig, VectorService},
     warmup::WarmupRoutingConfig,
 };
 

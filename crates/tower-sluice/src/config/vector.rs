@@ -1,12 +1,17 @@
 //! The `request` block of a Vector sink.
 
-use std::time::Duration;
+use std::{
+    fmt::Debug,
+    task::{Context, Poll},
+    time::Duration,
+};
 
 use tower::{
     timeout::Timeout,
     util::{Either, option_layer},
 };
 use tower_layer::Layer;
+use tower_service::Service;
 
 use super::{
     AdaptiveConcurrencyLimitConfig,
@@ -14,8 +19,9 @@ use super::{
     scalar::{Scalar, normalize},
 };
 use crate::{
-    AdaptiveConcurrencyLimit, AdaptiveConcurrencyLimitLayer, Backpressure, DefaultClassifier,
-    InvalidSetting, LeakyBucket, LeakyBucketLayer, concurrency, leaky_bucket, macros::debug_fields,
+    AdaptiveConcurrencyLimit, AdaptiveConcurrencyLimitLayer, Backpressure, BoxError, Classify,
+    DefaultClassifier, InvalidSetting, LeakyBucket, LeakyBucketLayer, concurrency, leaky_bucket,
+    macros::debug_fields,
 };
 
 /// Vector's defaults.
@@ -167,11 +173,39 @@ impl<C> VectorLayer<C> {
 
 type Limited<S, C> = AdaptiveConcurrencyLimit<Timeout<S>, Backpressure, C>;
 
+type Stack<S, C> = Either<LeakyBucket<Limited<S, C>, Backpressure>, Limited<S, C>>;
+
 impl<S, C: Clone> Layer<S> for VectorLayer<C> {
-    type Service = Either<LeakyBucket<Limited<S, C>, Backpressure>, Limited<S, C>>;
+    type Service = VectorService<S, C>;
 
     fn layer(&self, inner: S) -> Self::Service {
-        option_layer(self.bucket.as_ref())
-            .layer(self.limit.layer(Timeout::new(inner, self.timeout)))
+        let limited = self.limit.layer(Timeout::new(inner, self.timeout));
+        VectorService { stack: option_layer(self.bucket.as_ref()).layer(limited) }
+    }
+}
+
+/// The service that a [`VectorLayer`] makes of `S`.
+#[derive(Clone)]
+pub struct VectorService<S, C = DefaultClassifier> {
+    stack: Stack<S, C>,
+}
+
+debug_fields!(VectorService<S: Debug, C> { stack });
+
+impl<S, C, Req> Service<Req> for VectorService<S, C>
+where
+    S: Service<Req, Error: Into<BoxError>>,
+    C: Classify<S::Response, BoxError>,
+{
+    type Response = S::Response;
+    type Error = BoxError;
+    type Future = <Stack<S, C> as Service<Req>>::Future;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
+        self.stack.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: Req) -> Self::Future {
+        self.stack.call(request)
     }
 }

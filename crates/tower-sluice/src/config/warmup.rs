@@ -103,11 +103,11 @@ impl<D, I, C, H> Builder<D, I, C, H> {
         )?;
         self = set(
             self,
-            config.classic.or(config.max_catch_up.map(Controller::paced)),
+            config.classic.clone().or(config.max_catch_up.map(Controller::paced)),
             Self::controller,
         );
         self = set(self, config.plan.clone(), Self::plan);
-        self = set(self, config.health, Self::health);
+        self = set(self, config.health.clone(), Self::health);
         Ok(set(self, config.seed, Self::seed))
     }
 }

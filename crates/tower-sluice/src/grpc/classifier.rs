@@ -12,6 +12,7 @@ use crate::{
 };
 
 const PUSHBACK: &str = "grpc-retry-pushback-ms";
+const TONIC_TIMEOUT: &str = "Timeout expired";
 
 /// Classifies gRPC responses by their `grpc-status`, and tonic's errors.
 ///
@@ -24,7 +25,8 @@ const PUSHBACK: &str = "grpc-retry-pushback-ms";
 /// | no status in the headers | as for [HTTP](HttpClassifier) |
 ///
 /// A classifier sees only the headers. The adaptive limit's `.grpc()` also reads the trailers.
-#[derive(Clone, Copy, Debug, Default)]
+/// To keep back-pressure, pass `GrpcClassifier::default()` to a builder's `classifier`.
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct GrpcClassifier;
 
@@ -45,9 +47,8 @@ pub(crate) fn judge_status(headers: &HeaderMap) -> Option<Outcome> {
     let code = Code::from_bytes(headers.get(Status::GRPC_STATUS)?.as_bytes());
     let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
     // The message is percent-encoded, though servers differ on whether that includes spaces.
-    let is_timeout = || {
-        text("grpc-message").is_some_and(|it| matches!(it, "Timeout%20expired" | "Timeout expired"))
-    };
+    let is_timeout =
+        || text("grpc-message").is_some_and(|it| matches!(it, "Timeout%20expired" | TONIC_TIMEOUT));
     Some(judge(code, code == Code::Cancelled && is_timeout(), text(PUSHBACK)))
 }
 
@@ -58,7 +59,7 @@ fn judge_tonic_error(error: &(dyn Error + 'static)) -> Option<Outcome> {
     // An unknown status says nothing, but its source may: a connection that was reset, say.
     let status = error.downcast_ref::<Status>().filter(|status| status.source().is_none())?;
     let pushback = status.metadata().get(PUSHBACK).and_then(|value| value.to_str().ok());
-    Some(judge(status.code(), status.message() == "Timeout expired", pushback))
+    Some(judge(status.code(), status.message() == TONIC_TIMEOUT, pushback))
 }
 
 fn judge(code: Code, is_timeout: bool, pushback: Option<&str>) -> Outcome {

@@ -5,7 +5,8 @@ use crate::{
     warmup::{Backend, Hook},
 };
 
-/// A warm-up [`Hook`] that puts the [`Backend`] in each response's extensions.
+/// A warm-up [`Hook`] that puts the [`Backend`] in each response's extensions:
+/// `.on_result(BackendExtension::default())`.
 #[derive(Clone, Copy, Debug, Default)]
 #[non_exhaustive]
 pub struct BackendExtension;

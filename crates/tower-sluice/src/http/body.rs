@@ -39,7 +39,7 @@ use crate::{
 ///     .build()?;
 /// # Ok::<(), tower_sluice::InvalidSetting>(())
 /// ```
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub struct BodyHold {
     max_hold: Option<Duration>,
 }

@@ -20,15 +20,17 @@ use crate::{
 /// | other 4xx, 501, and other errors, such as those of the protocol | ignored |
 ///
 /// It looks into `BoxError`, `io::Error`, and with their features the errors of hyper,
-/// hyper-util and reqwest, whose responses it takes too. An error of any other type is opaque to it and counts as overload; box it, or call
-/// [`classify_error`](Self::classify_error) from a closure.
-#[derive(Clone, Copy, Debug, Default)]
+/// hyper-util and reqwest, whose responses it takes too. An error of any other type is opaque to it
+/// and counts as overload; box it, or call [`classify_error`](Self::classify_error) from a closure.
+///
+/// The builders' `.http()` uses it. Elsewhere, make one with `HttpClassifier::default()`.
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct HttpClassifier;
 
 impl HttpClassifier {
     /// The verdict on a response with this status and these headers.
-    pub fn classify_response(status: StatusCode, headers: &HeaderMap) -> Outcome {
+    pub fn classify_response(&self, status: StatusCode, headers: &HeaderMap) -> Outcome {
         match status.as_u16() {
             ..400 => Outcome::Success,
             408 | 429 | 500 | 502..600 => {
@@ -39,7 +41,7 @@ impl HttpClassifier {
     }
 
     /// The verdict on an error, judged with its sources.
-    pub fn classify_error(error: &(dyn Error + 'static)) -> Outcome {
+    pub fn classify_error(&self, error: &(dyn Error + 'static)) -> Outcome {
         if causes(error).any(signals_overload) { Outcome::OVERLOAD } else { Outcome::Ignore }
     }
 }
@@ -47,14 +49,14 @@ impl HttpClassifier {
 impl<B, E: 'static> Classify<Response<B>, E> for HttpClassifier {
     fn classify(&self, result: &Result<Response<B>, E>) -> Outcome {
         match result {
-            Ok(response) => Self::classify_response(response.status(), response.headers()),
+            Ok(response) => self.classify_response(response.status(), response.headers()),
             Err(error) => judge_error(error),
         }
     }
 }
 
 pub(super) fn judge_error(error: &dyn Any) -> Outcome {
-    as_error(error).map_or(Outcome::OVERLOAD, HttpClassifier::classify_error)
+    as_error(error).map_or(Outcome::OVERLOAD, |error| HttpClassifier.classify_error(error))
 }
 
 fn signals_overload(error: &(dyn Error + 'static)) -> bool {
@@ -65,7 +67,7 @@ fn signals_overload(error: &(dyn Error + 'static)) -> bool {
         // It has a status if it came from `error_for_status`.
         let verdict = error
             .status()
-            .map(|status| HttpClassifier::classify_response(status, &HeaderMap::new()));
+            .map(|status| HttpClassifier.classify_response(status, &HeaderMap::new()));
         return error.is_timeout() || verdict == Some(Outcome::OVERLOAD);
     }
     #[cfg(feature = "hyper")]

@@ -23,13 +23,13 @@ use crate::{
 ///
 /// | Error | Status |
 /// |---|---|
-/// | a bucket's refusal | 429 |
+/// | a refusal [by a rate](Rejected::is_rate_limit) | 429 |
 /// | any other [`Rejected`], tower's timeout | 503 |
 /// | anything else | 500, and the error is logged |
 ///
 /// Refusals have a `Retry-After`, in whole seconds rounded up, unless no retry could succeed.
 /// The body is empty, and the `Rejected` is in the response's extensions.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct RejectionResponseLayer;
 

@@ -11,7 +11,7 @@ use crate::{
 impl<E: 'static> Classify<Response, E> for HttpClassifier {
     fn classify(&self, result: &Result<Response, E>) -> Outcome {
         match result {
-            Ok(response) => Self::classify_response(response.status(), response.headers()),
+            Ok(response) => self.classify_response(response.status(), response.headers()),
             Err(error) => judge_error(error),
         }
     }

@@ -138,6 +138,7 @@ impl<M, C> Builder<M, C> {
         identity.validate()?;
         keys.validate()?;
         shape.validate()?;
+        source.as_ref().map_or(Ok(()), |source| source.validate())?;
         validate_grace(grace)?;
         require(allowance <= Duration::from_secs(1), "allowance", allowance, "at most 1 s")?;
         let blueprint = Blueprint {
@@ -158,10 +159,9 @@ impl<M, C> Builder<M, C> {
 impl<C> Builder<Queue, C> {
     /// Switches to [back-pressure](Backpressure): callers wait in `poll_ready`, and none is refused.
     ///
-    /// There is then no queue to bound, so a `capacity` or `max_wait` has no effect.
+    /// There is then no queue to bound, so a `capacity` or `max_wait` is an error.
     pub fn backpressure(mut self) -> Builder<Backpressure, C> {
-        let rates = self.settings.shape.rates;
-        self.settings.shape = Shape { rates, backpressure: true, ..Shape::default() };
+        self.settings.shape.backpressure = true;
         self.map_mode(|_| Backpressure)
     }
 }

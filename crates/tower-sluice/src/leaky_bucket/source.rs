@@ -16,6 +16,11 @@ pub use crate::wait::{Demand, NextSlot};
 pub trait SlotSource: Send + Sync + 'static {
     /// Makes one schedule. It may be called outside a runtime.
     fn open(&self, setup: Setup<'_>) -> Box<dyn Schedule>;
+
+    /// Checks the source's settings, for `build()`.
+    fn validate(&self) -> Result<(), InvalidSetting> {
+        Ok(())
+    }
 }
 
 impl<F> SlotSource for F

@@ -149,7 +149,11 @@ impl<G: Gate> Limiter<G> {
     }
 
     pub(super) fn leave(&self, key: Key) {
-        if self.waiting() <= LONG_LINE || !self.state.lock().line.leave_later(key) {
+        let leaves_later = self.waiting() > LONG_LINE && {
+            let State { line, alarm } = &mut *self.state.lock();
+            !alarm.contested && line.leave_later(key)
+        };
+        if !leaves_later {
             self.lock_closed().state().line.leave(key);
         }
     }
@@ -183,7 +187,7 @@ impl<G: Gate> Limiter<G> {
         }
         alarm.wanted = line.advance(&self.door);
         let (before, waiting) = (self.waiting(), line.waiting());
-        match line.express_limit() {
+        match line.express_limit(&self.door) {
             0 => _ = self.door.close(),
             limit => self.door.open(limit),
         }

@@ -11,6 +11,7 @@ use super::{
 use crate::{
     clock::{LONGEST_SPAN, NEVER},
     error::{InvalidSetting, RejectReason, Rejected, require},
+    sync::unless_modelled,
 };
 
 /// Long enough for a busy runtime to poll a task that it woke, short beside most round trips.
@@ -18,7 +19,7 @@ pub(crate) const DEFAULT_GRACE: Duration = Duration::from_millis(50);
 
 /// A longer line doesn't fit in the processor's caches. Those who leave its middle are taken out
 /// in batches, so that their cache misses overlap.
-pub(super) const LONG_LINE: usize = 4_096;
+pub(super) const LONG_LINE: usize = unless_modelled(4_096, 2);
 const LEAVING_BATCH: usize = 32;
 
 pub(crate) fn validate_grace(grace: Duration) -> Result<(), InvalidSetting> {
@@ -135,14 +136,19 @@ impl<G: Gate> Line<G> {
     /// Newcomers pass waiters that have their turn. If they had to join them, busy threads would
     /// keep each other in the line for good.
     #[inline]
-    pub(super) fn express_limit(&self) -> usize {
+    pub(super) fn express_limit(&self, door: &Door) -> usize {
         let must_queue = if G::STRICT_ORDER {
             self.list.len() > 0 || self.departing
         } else {
             self.list.first_queued().is_some()
         };
         let set_aside = self.list.len() + self.sweeps.stale_promises;
-        if must_queue { 0 } else { self.gate.express_limit(self.now).saturating_sub(set_aside) }
+        if must_queue {
+            return 0;
+        }
+        let limit = self.gate.express_limit(self.now).saturating_sub(set_aside);
+        // The door honours every promise, so under a rate they must all fit in what is spare.
+        if G::LIMITS_RATE && door.promised() > limit { 0 } else { limit }
     }
 
     /// Whether a newcomer may go without waiting.

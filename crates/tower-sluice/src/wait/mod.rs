@@ -24,11 +24,10 @@ pub(crate) use self::{
     limiter::Limiter,
     limiters::{Limiters, Scope},
     line::{DEFAULT_GRACE, Line, QueueLimits, validate_grace},
-    mode::Mode,
     queue::{Dispatch, poll_guarded, poll_holding},
     telemetry::{LineMetricNames, LineMetrics},
 };
 pub use self::{
     gate::{Demand, NextSlot},
-    mode::{Backpressure, Queue},
+    mode::{Backpressure, Mode, Queue},
 };

@@ -1,6 +1,6 @@
 //! The two ways to wait, as type parameters.
 
-use crate::request::AnyRequest;
+use crate::{request::AnyRequest, sealed::Sealed};
 
 /// Requests wait in `poll_ready`: the caller is slowed and never refused.
 ///
@@ -20,15 +20,15 @@ pub struct Backpressure;
 /// service must be `Clone`, and errors are [`BoxError`](crate::BoxError).
 ///
 /// `I` says what the layer reads from each request: see [`Inspect`](crate::Inspect).
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug)]
 pub struct Queue<I = AnyRequest>(pub(crate) I);
 
-/// Either way to wait.
-pub trait Mode {
+/// [`Backpressure`] or a [`Queue`], for code that takes a builder in either mode. It is sealed.
+pub trait Mode: Sealed {
     /// What is read from requests.
     type Inspector;
 
-    /// Switches to queue mode, or stays there.
+    #[doc(hidden)]
     fn into_queue(self) -> Queue<Self::Inspector>;
 }
 

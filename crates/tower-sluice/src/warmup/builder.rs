@@ -13,6 +13,7 @@ use super::{
 use crate::{
     AnyRequest, DefaultClassifier, Inspect, InvalidSetting,
     clock::{Clock, wall_origin},
+    error::require,
     keyed::{KeySettings, key_methods},
     macros::debug_fields,
     request::Inspector,
@@ -21,7 +22,7 @@ use crate::{
 };
 
 /// Stands for the dedicated backend until [`Builder::dedicated`] is called, which `build` needs.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct NoBackend;
 
@@ -45,6 +46,7 @@ struct Settings {
     plan: Plan,
     controller: Controller,
     health: Health,
+    has_dedicated: bool,
     store: Option<Arc<dyn Store>>,
     seed: Option<u64>,
     wall_time: Option<SystemTime>,
@@ -66,7 +68,8 @@ impl<D, I, C, H> Builder<D, I, C, H> {
     identity_methods!();
 
     /// The backend to warm up. It may be of another type than shared, with the same response.
-    pub fn dedicated<D2: Clone>(self, dedicated: D2) -> Builder<D2, I, C, H> {
+    pub fn dedicated<D2: Clone>(mut self, dedicated: D2) -> Builder<D2, I, C, H> {
+        self.settings.has_dedicated = true;
         let Self { settings, inspector, classifier, hook, .. } = self;
         Builder { settings, dedicated, inspector, classifier, hook }
     }
@@ -91,6 +94,8 @@ impl<D, I, C, H> Builder<D, I, C, H> {
 
     /// Keeps progress in `store`, under the layer's [`name`](Self::name). Default: in memory, so
     /// that a restart starts the plan again.
+    ///
+    /// Warm-ups in one store need different names, and a renamed one starts again.
     pub fn store(mut self, store: impl Store) -> Self {
         self.settings.store = Some(Arc::new(store));
         self
@@ -128,6 +133,8 @@ impl<D, I, C, H> Builder<D, I, C, H> {
     }
 
     /// Shows each result, and the backend that it came from, to a [`Hook`](super::Hook).
+    ///
+    /// A closure needs its types: `|backend: Backend, result: &mut Result<T, BoxError>|`.
     pub fn on_result<H2>(self, hook: H2) -> Builder<D, I, C, H2> {
         let Self { settings, dedicated, inspector, classifier, .. } = self;
         Builder { settings, dedicated, inspector, classifier, hook }
@@ -185,13 +192,20 @@ impl<D, I, C, H> Builder<D, I, C, H> {
     }
 
     /// Checks the settings and makes the layer's state. A new plan starts now.
-    pub fn build(self) -> Result<WarmupRoutingLayer<D, I, C, H>, InvalidSetting>
-    where
-        D: Clone,
-    {
+    pub fn build(self) -> Result<WarmupRoutingLayer<D, I, C, H>, InvalidSetting> {
         let Self { settings, dedicated, inspector, classifier, hook } = self;
-        let Settings { identity, keys, plan, controller, health, store, seed, wall_time } =
-            settings;
+        let Settings {
+            identity,
+            keys,
+            plan,
+            controller,
+            health,
+            has_dedicated,
+            store,
+            seed,
+            wall_time,
+        } = settings;
+        require(has_dedicated, "dedicated", format_args!("missing"), "set")?;
         identity.validate()?;
         keys.validate()?;
         plan.validate()?;
@@ -203,7 +217,7 @@ impl<D, I, C, H> Builder<D, I, C, H> {
             controller,
             health,
             telemetry: Telemetry::new(identity, keys.label),
-            store_is_shared: store.as_ref().map(|store| store.is_shared()),
+            store_is_shared: store.as_ref().map(|store| store.is_multi_process()),
             store: Mutex::new(store),
             store_is_failing: false.into(),
         };

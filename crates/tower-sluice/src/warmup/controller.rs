@@ -23,7 +23,7 @@ const AHEAD_MARGIN: f64 = 0.005;
 /// Sets the probability that a request goes to the dedicated backend.
 ///
 /// Whichever is used, no cap is ever exceeded.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Controller(Kind);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -54,7 +54,7 @@ impl Controller {
         Self(Kind::Classic { gains, tick })
     }
 
-    pub(super) fn validate(self) -> Result<(), InvalidSetting> {
+    pub(super) fn validate(&self) -> Result<(), InvalidSetting> {
         match self.0 {
             Kind::Paced { max_catch_up: value } => require(
                 value > 1.0 && value.is_finite(),
@@ -72,7 +72,7 @@ impl Controller {
     }
 
     /// How often the probability is set, under a stage whose shortest window is `window`.
-    pub(super) fn tick(self, window: Duration) -> Duration {
+    pub(super) fn tick(&self, window: Duration) -> Duration {
         match self.0 {
             Kind::Paced { .. } => window.min(HOUR) / TICKS_PER_SPAN,
             Kind::Classic { tick, .. } => tick,
@@ -80,7 +80,7 @@ impl Controller {
     }
 
     /// A PID for one window of `cap`.
-    pub(super) fn pid(self, cap: Cap) -> Pid {
+    pub(super) fn pid(&self, cap: Cap) -> Pid {
         match self.0 {
             Kind::Classic { gains, .. } => Pid::new(gains),
             Kind::Paced { max_catch_up } => {
@@ -96,7 +96,7 @@ impl Controller {
     }
 
     /// How much should have been sent in `window` by `now`.
-    pub(super) fn setpoint(self, window: &Window, now: Duration) -> f64 {
+    pub(super) fn setpoint(&self, window: &Window, now: Duration) -> f64 {
         let limit = window.cap.limit as f64;
         match self.0 {
             Kind::Classic { .. } => limit,
@@ -108,12 +108,12 @@ impl Controller {
     }
 
     /// Nothing more is sent while a window's use is above this.
-    pub(super) fn ceiling(self, window: &Window, now: Duration) -> u64 {
+    pub(super) fn ceiling(&self, window: &Window, now: Duration) -> u64 {
         (self.setpoint(window, now) + (AHEAD_MARGIN * window.cap.limit as f64).max(1.0)) as u64
     }
 
     /// The probability for a PID's `output`, when `arrival_rate` units a second are offered.
-    pub(super) fn probability(self, output: f64, arrival_rate: f64) -> f64 {
+    pub(super) fn probability(&self, output: f64, arrival_rate: f64) -> f64 {
         let probability = match self.0 {
             Kind::Classic { .. } => output / 100.0,
             Kind::Paced { .. } => output / arrival_rate,

@@ -1,38 +1,76 @@
-//! Routing a flood with few looks at the clock.
+//! Routing a flood without the lock.
 //!
-//! When the route of the next requests is all but certain, they follow as a convoy, with one atomic
-//! operation each. They are never charged, so none goes dedicated while there is a cap.
+//! When the route of the next requests is known, they follow as a convoy, with one atomic
+//! operation each. They are not charged, so none goes dedicated while there is a cap.
+
+use std::time::Duration;
 
 use super::Backend;
-use crate::sync::{
-    AtomicUsize,
-    Ordering::{AcqRel, Acquire, Release},
+use crate::{
+    clock::Clock,
+    sync::{
+        AtomicU64,
+        Ordering::{AcqRel, Acquire, Relaxed, Release},
+    },
 };
 
-/// A flood can stop at any time, and then this many later requests follow a stale decision.
-pub(super) const MAX_CONVOY: usize = 15;
+/// A convoy to shared reads no clock. If the flood stops, this many later requests still follow.
+const MAX_TO_SHARED: u32 = 15;
 
-const DEDICATED: usize = 1;
-const PLACE: usize = 2;
+const DEDICATED: u64 = 1;
+const PLACE: u64 = 2;
 
 #[derive(Debug, Default)]
-pub(super) struct Convoy(AtomicUsize);
+pub(super) struct Convoy {
+    word: AtomicU64,
+    /// When a convoy to dedicated ends, since a cap can come back with time alone.
+    ends_at_ms: AtomicU64,
+}
+
+/// A convoy that has been opened.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Opened {
+    pub(super) backend: Backend,
+    places: u32,
+}
 
 impl Convoy {
-    /// Takes a place, if there is one left.
+    /// Takes a place, if there is one.
     #[inline]
-    pub(super) fn join(&self) -> Option<Backend> {
-        let word = self.0.fetch_update(AcqRel, Acquire, |word| word.checked_sub(PLACE)).ok()?;
+    pub(super) fn join(&self, clock: &Clock) -> Option<Backend> {
+        // A retry must not read the clock again, or contending threads starve each other.
+        let mut now_ms = None;
+        let take = |word: u64| {
+            let mut is_current = || {
+                *now_ms.get_or_insert_with(|| clock.now().as_millis() as u64)
+                    < self.ends_at_ms.load(Relaxed)
+            };
+            word.checked_sub(PLACE).filter(|_| word & DEDICATED == 0 || is_current())
+        };
+        let word = self.word.fetch_update(AcqRel, Acquire, take).ok()?;
         Some(if word & DEDICATED == 0 { Backend::Shared } else { Backend::Dedicated })
     }
+}
 
-    /// Needs the track's lock.
-    pub(super) fn open(&self, backend: Backend, places: usize) {
-        self.0.store(places * PLACE + usize::from(backend == Backend::Dedicated), Release);
+/// These need the track's lock.
+impl Convoy {
+    pub(super) fn open_to_shared(&self, places: u32) -> Opened {
+        self.open(Backend::Shared, places.min(MAX_TO_SHARED))
     }
 
-    /// Needs the track's lock. Returns the number of places that were not taken.
-    pub(super) fn close(&self) -> usize {
-        self.0.swap(0, AcqRel) / PLACE
+    pub(super) fn open_to_dedicated(&self, until: Duration) -> Opened {
+        self.ends_at_ms.store(until.as_millis() as u64, Relaxed);
+        self.open(Backend::Dedicated, u32::MAX)
+    }
+
+    /// Returns how many followed.
+    pub(super) fn close(&self, opened: Opened) -> u32 {
+        opened.places - (self.word.swap(0, AcqRel) / PLACE) as u32
+    }
+
+    fn open(&self, backend: Backend, places: u32) -> Opened {
+        let word = u64::from(places) * PLACE + u64::from(backend == Backend::Dedicated);
+        self.word.store(word, Release);
+        Opened { backend, places }
     }
 }

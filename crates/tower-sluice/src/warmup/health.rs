@@ -32,7 +32,7 @@ pub enum Signal {
 ///
 /// An unhealthy backend is rested, and then probed one request at a time until three in a row
 /// succeed. Meanwhile the stage is held.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Health {
     max_failure_share: f64,
     max_bounce_share: f64,

@@ -22,6 +22,10 @@ impl Backend {
 }
 
 /// Sees each result, with the backend that it came from. Closures implement it.
+#[diagnostic::on_unimplemented(
+    message = "`{Self}` is not a hook for responses of type `{T}`",
+    note = "a closure must take `Backend` and `&mut Result<{T}, BoxError>`"
+)]
 pub trait Hook<T>: Clone {
     /// Called once for each request that a backend answered, before the caller gets `result`.
     fn on_result(&self, backend: Backend, result: &mut Result<T, BoxError>);

@@ -53,7 +53,7 @@ pub enum Ending {
 /// assert_eq!(plan.stages()[7], Stage::per_day(64_000));
 /// # Ok::<(), tower_sluice::InvalidSetting>(())
 /// ```
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
     stages: Arc<[Stage]>,
     pub(super) min_stage_length: Duration,
@@ -121,10 +121,10 @@ impl Plan {
         Self { first_stage: stage, ..self }
     }
 
-    /// Steps back by `stages` for each `spell` in which nothing was sent to the dedicated backend,
+    /// Steps back by `stages` for each `idle_spell` in which nothing was sent to the dedicated backend,
     /// even after the plan has ended. Zero stages turn that off. Default: 1 stage per 30 days.
-    pub fn step_back_when_idle(self, spell: Duration, stages: usize) -> Self {
-        Self { idle_spell: spell, idle_stages: stages, ..self }
+    pub fn step_back_when_idle(self, idle_spell: Duration, stages: usize) -> Self {
+        Self { idle_spell, idle_stages: stages, ..self }
     }
 
     /// Numbers this version of the plan. Where stored progress was made under another, the higher
@@ -145,7 +145,7 @@ impl Plan {
 
     pub(crate) fn validate(&self) -> Result<(), InvalidSetting> {
         self.check_stage("start_at", self.first_stage)?;
-        require(!self.idle_spell.is_zero(), "step_back_when_idle", self.idle_spell, "longer than 0")
+        require(!self.idle_spell.is_zero(), "idle_spell", self.idle_spell, "longer than 0")
     }
 
     pub(super) fn check_stage(&self, setting: &str, stage: usize) -> Result<(), InvalidSetting> {

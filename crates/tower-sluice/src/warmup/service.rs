@@ -168,7 +168,7 @@ where
     fn call(&mut self, request: Req) -> Self::Future {
         let ready = mem::take(&mut self.ready);
         let (classifier, hook) = (self.classifier.clone(), self.hook.clone());
-        let decision = match self.router.main.convoy.join() {
+        let decision = match self.router.main.convoy.join(&self.router.context.clock) {
             Some(backend) => Decision::Free(backend),
             None => {
                 self.router.start::<C, S::Response>();

@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use super::{Plan, progress::Progress};
+use super::{Cap, Plan, progress::Progress};
 
 /// The state of a warm-up at one moment.
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Snapshot {
-    /// The current stage, from 0. It equals `stages` once the plan has ended.
+    /// The current stage, from 0. It equals `stage_count` once the plan has ended.
     pub stage: usize,
     /// The number of stages in the plan.
-    pub stages: usize,
+    pub stage_count: usize,
     /// The caps in force, shortest window first.
     pub windows: Vec<WindowSnapshot>,
     /// The probability that the next request goes to the dedicated backend.
@@ -24,10 +24,8 @@ pub struct Snapshot {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct WindowSnapshot {
-    /// The length of the window.
-    pub length: Duration,
-    /// The cap.
-    pub cap: u64,
+    /// The limit, and the length of the window.
+    pub cap: Cap,
     /// The units sent in this window. With a store, it includes what other processes have leased.
     pub sent: u64,
     /// The units that the cap still allows.
@@ -81,8 +79,7 @@ impl Status {
 
 pub(super) fn windows(progress: &Progress, unspent: u64) -> impl Iterator<Item = WindowSnapshot> {
     progress.windows.iter().map(move |window| WindowSnapshot {
-        length: window.cap.window,
-        cap: window.cap.limit,
+        cap: window.cap,
         sent: window.used.saturating_sub(unspent),
         remaining: window.cap.limit.saturating_sub(window.counted().saturating_sub(unspent)),
         ends_in: window.end().saturating_sub(progress.now),

@@ -32,7 +32,7 @@ impl Cap {
 }
 
 /// One step of a [`Plan`](super::Plan): one or more caps, which all hold at once.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Stage {
     /// Shortest window first.
     caps: Vec<Cap>,
@@ -99,7 +99,7 @@ impl Stage {
     pub(super) fn validate(&self, index: usize) -> Result<(), InvalidSetting> {
         let name = |part| format!("stages[{index}].{part}");
         for Cap { limit, window } in &self.caps {
-            require((1..=MAX_CAP).contains(limit), &name("cap"), limit, "from 1 to 2^53")?;
+            require((1..=MAX_CAP).contains(limit), &name("limit"), limit, "from 1 to 2^53")?;
             let lengths = Duration::from_millis(1)..=LONGEST_SPAN;
             require(lengths.contains(window), &name("window"), window, "from 1 ms to 100 years")?;
         }

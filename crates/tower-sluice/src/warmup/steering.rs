@@ -5,13 +5,14 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::{Cap, Controller, Pid, controller::response_time, progress::Progress, stage::HOUR};
+use crate::sync::unless_modelled;
 
 /// Arrivals are a surge when a tick has this many requests, and twice the units expected.
 const SURGE_REQUESTS: u32 = 4;
 const SURGE_FACTOR: f64 = 2.0;
 
 /// A tick with this many requests is a flood, in which one toss may stand for several of them.
-const FLOOD_REQUESTS: u32 = 10_000;
+const FLOOD_REQUESTS: usize = unless_modelled(10_000, 2);
 
 /// The control loop of one window, which starts afresh with the next.
 #[derive(Debug)]
@@ -79,19 +80,19 @@ impl Steering {
     }
 
     pub(super) fn is_flooded(&self) -> bool {
-        self.requests >= FLOOD_REQUESTS
+        self.requests as usize >= FLOOD_REQUESTS
     }
 
     /// How many more requests the next toss can stand for, and still win as often as all would.
-    pub(super) fn tosses_to_spare(&self) -> usize {
-        (self.probability.recip() as usize).saturating_sub(1)
+    pub(super) fn tosses_to_spare(&self) -> u32 {
+        (self.probability.recip() as u32).saturating_sub(1)
     }
 
     /// Counts arrivals of one unit each that had no toss.
     pub(super) fn note_untossed(&mut self, count: u32) {
         self.units = self.units.saturating_add(count.into());
         self.requests = self.requests.saturating_add(count);
-        self.untossed += count;
+        self.untossed = self.untossed.saturating_add(count);
     }
 
     pub(super) fn random(&mut self) -> f64 {

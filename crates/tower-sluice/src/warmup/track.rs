@@ -1,19 +1,13 @@
 //! One warm-up in this process: the whole layer's, or one key's.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use fastrand::Rng;
 
 use super::{
     Backend, Plan, Snapshot, Status,
     change::Change,
-    convoy::{Convoy, MAX_CONVOY},
+    convoy::{Convoy, Opened},
     health::Watch,
     progress::Progress,
     router::Context,
@@ -27,7 +21,7 @@ use crate::{
     Outcome,
     clock::Stamp,
     keyed::Evict,
-    sync::{Mutex, MutexGuard},
+    sync::{AtomicBool, Mutex, MutexGuard, Ordering::Relaxed},
 };
 
 /// A request that is dropped after this long was probably timed out, and counts as a failure.
@@ -51,8 +45,7 @@ pub(super) struct State {
     /// Its tie to a store. With none, `progress` is the only copy.
     pub(super) link: Option<Box<Link>>,
     pub(super) shut_down: bool,
-    /// Where the open convoy goes, and how many places it was given.
-    convoy: Option<(Backend, u32)>,
+    convoy: Option<Opened>,
     watch: Watch,
     reported: Reported,
 }
@@ -108,10 +101,11 @@ impl Track {
             let won = state.steering.toss(cost, &self.context.controller);
             if all_alike && state.steering.is_flooded() {
                 if self.is_uncapped() {
-                    self.open_convoy(state, Backend::Dedicated, MAX_CONVOY);
+                    let until = state.steering.next_tick.saturating_sub(state.origin);
+                    state.convoy = Some(self.convoy.open_to_dedicated(until));
                     return Decision::Free(Backend::Dedicated);
                 }
-                self.open_convoy(state, Backend::Shared, state.steering.tosses_to_spare());
+                state.convoy = Some(self.convoy.open_to_shared(state.steering.tosses_to_spare()));
             }
             state
                 .try_charge(cost, won, now, &self.context)
@@ -119,20 +113,14 @@ impl Track {
         })
     }
 
-    fn open_convoy(&self, state: &mut State, backend: Backend, places: usize) {
-        let places = places.min(MAX_CONVOY);
-        state.convoy = Some((backend, places as u32));
-        self.convoy.open(backend, places);
-    }
-
     /// Whoever takes the lock may change the route, so that ends the convoy.
     #[inline]
     fn lock(&self) -> MutexGuard<'_, State> {
         let mut state = self.state.lock();
-        if let Some((backend, places)) = state.convoy.take() {
-            let followers = places - self.convoy.close() as u32;
+        if let Some(opened) = state.convoy.take() {
+            let followers = self.convoy.close(opened);
             state.steering.note_untossed(followers);
-            if backend == Backend::Dedicated {
+            if opened.backend == Backend::Dedicated {
                 let (charged_at, units) = (state.progress.started_at, u64::from(followers) + 1);
                 state.apply(Change::Sent { charged_at, units, succeeded: 0 }, &self.context);
             }
@@ -242,7 +230,7 @@ impl Track {
             windows.iter_mut().for_each(|it| it.ends_in = it.ends_in.saturating_sub(since_tick));
             Snapshot {
                 stage: progress.stage,
-                stages: plan.stages().len(),
+                stage_count: plan.stages().len(),
                 windows,
                 probability: state.probability(),
                 status: match trouble {

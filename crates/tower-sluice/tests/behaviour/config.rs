@@ -97,7 +97,7 @@ fn an_unknown_key_or_a_bad_value_is_an_error_that_names_it() {
         &["`algorithm`", "auto, aimd or fixed"],
     );
     assert_refused::<WarmupRoutingConfig>("[health]\nrst = '1s'", &["rst", "`rest`"]);
-    assert_refused::<Plan>("stages = [{ per_hour = 0 }]", &["stages[0].cap"]);
+    assert_refused::<Plan>("stages = [{ per_hour = 0 }]", &["stages[0].limit"]);
     assert_refused::<Plan>("preset = 'mailtrap'\nstages = ['5/h']", &["only one of"]);
     assert_refused::<Plan>("preset = 'mailtrap'\nstart_at = 21", &["start_at", "0 to 20"]);
     assert_refused::<VectorRequestConfig>("concurrency = 0", &["`concurrency`", "adaptive, none"]);
@@ -146,7 +146,7 @@ async fn a_config_that_sets_one_field_leaves_the_others_at_their_defaults() {
     );
     let layer =
         WarmupRoutingLayer::builder().config(&config).unwrap().dedicated(()).build().unwrap();
-    assert_eq!(layer.handle().snapshot().stages, 14);
+    assert_eq!(layer.handle().snapshot().stage_count, 14);
 }
 
 #[test]

@@ -7,10 +7,17 @@ mod bucket_changes;
 mod concurrency;
 #[cfg(feature = "serde")]
 mod config;
+mod high_rates;
 #[cfg(feature = "http")]
 mod http_body;
 #[cfg(feature = "http")]
 mod http_classifier;
+mod logs;
+mod one_record;
+mod random_limiters;
+#[cfg(all(feature = "file-store", feature = "grpc"))]
+mod random_text;
+mod random_warmup;
 mod settings;
 mod support;
 mod telemetry;

@@ -1,11 +1,10 @@
 //! Backends, drivers and probes that the tests share.
 
 use std::{
-    cell::RefCell,
     future::Future,
     io,
     sync::{
-        Arc, Mutex, Once,
+        Arc, Mutex,
         atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst},
     },
     task::{Context, Poll, Waker},
@@ -14,12 +13,16 @@ use std::{
 
 use futures_util::future::{BoxFuture, join_all};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
+use proptest::test_runner::{Config as ProptestConfig, RngSeed};
 use tokio::{
+    runtime,
     task::JoinHandle,
     time::{Instant, sleep, timeout},
 };
 use tower::{BoxError, Service, ServiceExt};
 use tower_sluice::{RejectReason, Rejected};
+
+pub use crate::logs::Logs;
 
 pub const SECOND: Duration = Duration::from_secs(1);
 pub const MINUTE: Duration = Duration::from_secs(60);
@@ -254,41 +257,17 @@ pub fn assert_spaced(times: &[Duration], per_second: f64, allowance: Duration) {
     }
 }
 
-thread_local! {
-    static LOG: RefCell<Vec<u8>> = const { RefCell::new(Vec::new()) };
+/// The same cases in each run. `PROPTEST_CASES` and `PROPTEST_RNG_SEED` give others.
+pub fn seeded() -> ProptestConfig {
+    let config = ProptestConfig::default();
+    let rng_seed =
+        if config.rng_seed == RngSeed::Random { RngSeed::Fixed(1) } else { config.rng_seed };
+    ProptestConfig { rng_seed, failure_persistence: None, ..config }
 }
 
-/// What this thread has logged since it was made.
-pub struct Logs;
-
-impl Logs {
-    pub fn capture() -> Self {
-        // One global subscriber: tracing caches its interest in events across threads.
-        static INSTALL: Once = Once::new();
-        INSTALL.call_once(|| {
-            tracing_subscriber::fmt()
-                .with_max_level(tracing::Level::DEBUG)
-                .with_writer(|| Self)
-                .init();
-        });
-        LOG.take();
-        Self
-    }
-
-    pub fn lines_with(&self, text: &str) -> Vec<String> {
-        let log = LOG.with_borrow(|log| String::from_utf8_lossy(log).into_owned());
-        log.lines().filter(|line| line.contains(text)).map(String::from).collect()
-    }
-}
-
-impl io::Write for Logs {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        LOG.with_borrow_mut(|log| log.write(bytes))
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
-    }
+pub fn on_paused_time<T>(test: impl Future<Output = T>) -> T {
+    let runtime = runtime::Builder::new_current_thread().enable_time().start_paused(true).build();
+    runtime.unwrap().block_on(test)
 }
 
 pub fn recorder() -> PrometheusRecorder {

@@ -129,13 +129,16 @@ async fn the_snapshot_shows_each_window() {
     let windows: Vec<_> = snapshot
         .windows
         .iter()
-        .map(|it| (it.length, it.cap, it.sent, it.remaining, it.ends_in))
+        .map(|it| (it.cap.window, it.cap.limit, it.sent, it.remaining, it.ends_in))
         .collect();
     assert_eq!(
         windows,
         [(HOUR, 200, 5, 195, 50 * MINUTE), (DAY, 1_000, 35, 965, DAY - 70 * MINUTE)]
     );
-    assert_eq!((snapshot.stage, snapshot.stages, snapshot.status), (0, 14, Status::NeedsVolume));
+    assert_eq!(
+        (snapshot.stage, snapshot.stage_count, snapshot.status),
+        (0, 14, Status::NeedsVolume)
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -149,7 +149,7 @@ async fn a_stage_that_is_set_just_before_the_plan_is_replaced_does_not_end_it() 
     rig.handle.set_stage(5).unwrap();
     rig.handle.replace_plan(plan([25, 70].map(Stage::per_day))).unwrap();
     rig.handle.sync().await.unwrap();
-    assert_eq!((rig.stage(), rig.handle.snapshot().windows[0].cap), (1, 70));
+    assert_eq!((rig.stage(), rig.handle.snapshot().windows[0].cap.limit), (1, 70));
 }
 
 #[tokio::test(start_paused = true)]
@@ -235,7 +235,7 @@ async fn version_1_of_the_format_opens_whole() {
     handle.sync().await.unwrap();
 
     let snapshot = first.snapshot();
-    let sent: Vec<_> = snapshot.windows.iter().map(|it| (it.length, it.sent)).collect();
+    let sent: Vec<_> = snapshot.windows.iter().map(|it| (it.cap.window, it.sent)).collect();
     assert_eq!((snapshot.stage, sent), (1, vec![(HOUR, 7), (DAY, 7)]));
     assert!(snapshot.windows[0].ends_in.abs_diff(30 * MINUTE) < Duration::from_secs(1));
     assert_eq!((second.snapshot().stage, second.snapshot().status), (0, Status::Paused));

@@ -133,7 +133,7 @@ impl Algorithm for Auto {
             self.background.is_exceeded(self.cohort.tally(), self.window, is_probing);
         if is_overloaded || self.cohort.is_complete(control.now(), self.baseline.mean()) {
             self.end_round(is_overloaded, control);
-        } else if let Some(cause) = self.probes.due(control.wall_time(), &self.baseline)
+        } else if let Some(cause) = self.probes.due(control.unix_time(), &self.baseline)
             && verdict == Verdict::Success
             && !matches!(self.phase, Phase::Probe(probe) if probe.cause == cause || cause == Cause::Doubt)
             && self.window >= 1.0

@@ -75,7 +75,7 @@ impl Auto {
         let is_own_doing = self.descent.has_begun();
         if !is_own_doing
             && self.baseline.has_dropped()
-            && self.probes.may_join(control.wall_time(), &self.baseline)
+            && self.probes.may_join(control.unix_time(), &self.baseline)
         {
             return self.probe(Cause::Neighbour, control);
         }
@@ -170,7 +170,7 @@ impl Auto {
         let probe = Probe::new(
             cause,
             window,
-            self.probes.trust(control.wall_time(), &self.baseline),
+            self.probes.trust(control.unix_time(), &self.baseline),
             &self.baseline,
         );
         self.phase = Phase::Probe(probe);
@@ -203,7 +203,7 @@ impl Auto {
             self.phase = Phase::Probe(probe);
             return self.set_window(window, Reason::Probe, control);
         }
-        self.probes.ended(&probe, control.wall_time());
+        self.probes.ended(&probe, control.unix_time());
         let delay = self.baseline.delay_at(probe.level_before);
         self.baseline.resume_from(probe.level_before);
         let (window, reason) = match probe.finding {

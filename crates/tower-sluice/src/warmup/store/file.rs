@@ -162,7 +162,7 @@ impl Store for FileStore {
         })
     }
 
-    fn is_shared(&self) -> bool {
+    fn is_multi_process(&self) -> bool {
         false
     }
 }

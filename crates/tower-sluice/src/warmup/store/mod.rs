@@ -50,7 +50,7 @@ pub trait Store: Send + Sync + 'static {
     /// Whether other processes may use the same records at the same time.
     ///
     /// If so, leases are short, idle ones go back, and processes must agree on the plan.
-    fn is_shared(&self) -> bool;
+    fn is_multi_process(&self) -> bool;
 }
 
 impl<S: Store + ?Sized> Store for Arc<S> {
@@ -67,8 +67,8 @@ impl<S: Store + ?Sized> Store for Arc<S> {
         S::swap(self, key, expected, record)
     }
 
-    fn is_shared(&self) -> bool {
-        S::is_shared(self)
+    fn is_multi_process(&self) -> bool {
+        S::is_multi_process(self)
     }
 }
 
