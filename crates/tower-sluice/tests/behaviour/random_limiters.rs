@@ -109,6 +109,8 @@ async fn play(
 ) {
     let (start, mut callers) = (Instant::now(), Vec::<Caller>::new());
     let (mut first_call, mut disturbed_at, mut is_ready) = (0, Duration::ZERO, true);
+    // Those who have a turn and an unready backend are beside the capacity, and keep their place.
+    let mut stalled_turns = 0;
     for step in steps {
         match step {
             Step::Calls { count, rtt_ms, fate } => callers.extend(
@@ -140,6 +142,9 @@ async fn play(
             yield_now().await;
         }
 
+        if !is_ready {
+            stalled_turns = stalled_turns.max(setting as usize);
+        }
         let (calls, sent) = (backend.calls(), backend.requests());
         let (in_flight, waiting): (Vec<_>, Vec<_>) = callers
             .iter()
@@ -147,7 +152,7 @@ async fn play(
             .partition(|it| sent.contains(&it.request));
         if is_queue {
             assert!(waiting.iter().all(|it| it.since.elapsed() <= MAX_WAIT + TICKS), "overdue");
-            assert!(waiting.len() <= CAPACITY || !is_ready, "{} wait", waiting.len());
+            assert!(waiting.len() <= CAPACITY + stalled_turns, "{} wait", waiting.len());
         }
         let last_event = calls.last().map_or(disturbed_at, |call| call.at.max(disturbed_at));
         check(View {

@@ -31,7 +31,7 @@ enum Step {
     Pause(bool),
     SetStage(usize),
     Bounces,
-    /// The new process's wall clock is this far behind.
+    /// The wall clock steps back by `behind` meanwhile.
     Restart {
         is_clean: bool,
         behind: Duration,
@@ -74,8 +74,10 @@ impl World {
         let windows = if self.setup.is_sliding { Windows::Sliding } else { Windows::Fixed };
         let plan = plan.advance(Advance::Calendar).ending(Ending::KeepLastCap).windows(windows);
         let builder = if self.setup.is_eager { eager() } else { WarmupRoutingLayer::builder() };
-        let builder =
-            builder.plan(plan).seed(1).wall_time(UNIX_EPOCH + DAY + self.born.elapsed() - behind);
+        let builder = builder
+            .plan(plan)
+            .seed(1)
+            .wall_time(UNIX_EPOCH + 9 * DAY + self.born.elapsed() - behind);
         let builder =
             if self.setup.has_store { builder.store(self.store.clone()) } else { builder };
         let layer =
@@ -98,19 +100,20 @@ async fn play(setup: Setup, steps: Vec<Step>) {
     });
     let (born, store, shared) = (Instant::now(), Arc::default(), Backend::instant());
     let world = World { setup, born, store, dedicated, shared };
-    let (mut client, mut offered) = (world.start(Duration::ZERO).await, 0);
+    let (mut offered, mut lag) = (0, Duration::ZERO);
+    let mut client = world.start(lag).await;
     for step in steps {
         let handle = client.handle();
         match step {
             Step::Calls { count, cost } => {
                 for _ in 0..count {
-                    let (before, was_paused) =
-                        (world.dedicated.count(), handle.snapshot().status == Status::Paused);
+                    let (before, snapshot) = (world.dedicated.count(), handle.snapshot());
                     AssertUnwindSafe(send(&client, cost)).catch_unwind().now_or_never();
                     offered += 1;
                     assert_eq!(world.dedicated.count() + world.shared.count(), offered);
                     if world.dedicated.count() > before {
-                        let window = handle.snapshot().windows[0];
+                        let (window, was_paused) =
+                            (snapshot.windows[0], snapshot.status == Status::Paused);
                         let span =
                             if setup.is_sliding { HOUR } else { HOUR - window.ends_in + ms(1) };
                         assert!(
@@ -132,7 +135,8 @@ async fn play(setup: Setup, steps: Vec<Step>) {
                     handle.shutdown().await.unwrap();
                 }
                 drop((handle, client));
-                client = world.start(behind).await;
+                lag += behind;
+                client = world.start(lag).await;
             }
             Step::Restart { .. } => {}
         }
