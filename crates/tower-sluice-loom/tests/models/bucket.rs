@@ -24,7 +24,7 @@ fn the_timer_releases_waiters_in_order_and_spaced() {
         tick_until(&runtime, SLOT, || backend.count() == 3);
         waiters.into_iter().for_each(|waiter| waiter.join().unwrap().unwrap());
         let calls = backend.calls();
-        assert_eq!(Vec::from_iter(calls.iter().map(|call| call.0)), [0, 1, 2]);
+        assert_eq!(backend.requests(), [0, 1, 2]);
         assert!(calls[2].1 - calls[0].1 >= 2 * SLOT);
         assert_eq!(client.handle().snapshot().waiting, 0);
     });
@@ -41,7 +41,22 @@ fn waiters_that_are_due_together_reach_the_backend_in_order() {
         let waiters = [third, second].map(|waiter| spawn(|| block_on(waiter)));
         block_on(try_call(&client, 3).unwrap()).unwrap();
         waiters.into_iter().for_each(|waiter| waiter.join().unwrap().unwrap());
-        assert_eq!(Vec::from_iter(backend.calls().iter().map(|call| call.0)), [0, 1, 2, 3]);
+        assert_eq!(backend.requests(), [0, 1, 2, 3]);
+    });
+}
+
+#[test]
+fn a_newcomer_with_a_spare_slot_stays_behind_the_last_waiter() {
+    model(|runtime| {
+        let backend = Backend::default();
+        let bucket = LeakyBucketLayer::builder().rate(100, SLOT).grace(HOUR);
+        let client = bucket.build().unwrap().layer(backend.clone());
+        let [_, waiter] = [0, 1].map(|id| try_call(&client, id).unwrap());
+        runtime.block_on(advance(SLOT / 10));
+        let waits = spawn(|| block_on(waiter));
+        block_on(try_call(&client, 2).unwrap()).unwrap();
+        waits.join().unwrap().unwrap();
+        assert_eq!(backend.requests(), [0, 1, 2]);
     });
 }
 

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use loom::future::block_on;
-use tower::{Layer, ServiceExt};
+use tower::{Layer, Service, ServiceExt};
 use tower_sluice::{
     AdaptiveConcurrencyLimitLayer,
     concurrency::{Algorithm, Builder, Control, Handle, Sample},
@@ -135,12 +135,29 @@ fn a_promise_that_lapses_as_it_is_used_leaks_nothing() {
         let mut ready = client.clone().ready_oneshot().now_or_never().unwrap().unwrap();
         let mut waiter = client.clone().oneshot(1);
         assert!((&mut waiter).now_or_never().is_none());
-        let calls = spawn(move || drop(tower::Service::call(&mut ready, 0)));
+        let calls = spawn(move || drop(ready.call(0)));
         runtime.block_on(async { tokio::time::sleep(2 * GRACE).await });
         calls.join().unwrap();
         block_on(waiter).unwrap();
         assert_at_rest(&client.handle());
         let only = try_call(&client, 2);
         assert!(only.is_some() && try_call(&client, 3).is_none());
+    });
+}
+
+#[test]
+fn a_promise_that_is_used_while_a_cut_takes_a_turn_back_is_counted_once() {
+    model(|_| {
+        let client = limit(1).build().unwrap().layer(Backend::default());
+        let (holder, mut waiter) = (try_call(&client, 0), client.clone().oneshot(1));
+        assert!((&mut waiter).now_or_never().is_none());
+        client.handle().set_bounds(3, 3).unwrap();
+        let mut ready = client.clone().ready_oneshot().now_or_never().unwrap().unwrap();
+        let calls = spawn(move || drop(ready.call(2)));
+        client.handle().set_bounds(1, 1).unwrap();
+        calls.join().unwrap();
+        drop(holder);
+        block_on(waiter).unwrap();
+        assert_at_rest(&client.handle());
     });
 }

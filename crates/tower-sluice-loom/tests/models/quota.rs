@@ -62,7 +62,7 @@ fn a_cap_that_comes_back_after_the_end_stops_a_convoy() {
         client.handle().set_stage(0).unwrap();
         (0..3).for_each(|_| drop(try_call(&client, 9)));
         racer.join().unwrap();
-        assert!(dedicated.calls().iter().filter(|call| call.0 == 9).count() <= 1);
+        assert!(dedicated.requests().iter().filter(|&&request| request == 9).count() <= 1);
         assert_eq!(sent(&client.handle()), 1);
     });
 }

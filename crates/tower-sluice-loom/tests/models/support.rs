@@ -9,7 +9,10 @@ use std::{
 };
 
 use futures_util::{FutureExt, future::BoxFuture};
-use loom::thread::{self, JoinHandle};
+use loom::{
+    sync::atomic::AtomicUsize,
+    thread::{self, JoinHandle},
+};
 use tokio::{
     runtime::{Builder, Runtime},
     time::{Instant, sleep},
@@ -74,6 +77,10 @@ impl Backend {
         self.seen.lock().unwrap().calls.clone()
     }
 
+    pub fn requests(&self) -> Vec<u32> {
+        self.calls().iter().map(|call| call.0).collect()
+    }
+
     pub fn count(&self) -> usize {
         self.calls().len()
     }
@@ -81,6 +88,14 @@ impl Backend {
     pub fn peak(&self) -> usize {
         self.seen.lock().unwrap().peak
     }
+}
+
+/// A point at which loom may switch threads, which it does only around shared writes.
+fn let_others_run() {
+    loom::lazy_static! {
+        static ref TURNSTILE: AtomicUsize = AtomicUsize::new(0);
+    }
+    TURNSTILE.fetch_add(1, Ordering::Relaxed);
 }
 
 struct InFlight(Arc<Mutex<Seen>>);
@@ -101,14 +116,14 @@ impl Service<u32> for Backend {
     }
 
     fn call(&mut self, request: u32) -> Self::Future {
+        let_others_run();
         let mut seen = self.seen.lock().unwrap();
         seen.calls.push((request, Instant::now()));
         seen.in_flight += 1;
         seen.peak = seen.peak.max(seen.in_flight);
         let in_flight = InFlight(self.seen.clone());
         Box::pin(async move {
-            // Gives other threads a chance while the request is in flight.
-            loom::sync::atomic::AtomicBool::new(false).load(Ordering::Relaxed);
+            let_others_run();
             drop(in_flight);
             Ok(())
         })

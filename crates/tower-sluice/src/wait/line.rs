@@ -17,7 +17,7 @@ use crate::{
 /// Long enough for a busy runtime to poll a task that it woke, short beside most round trips.
 pub(crate) const DEFAULT_GRACE: Duration = Duration::from_millis(50);
 
-/// A longer line doesn't fit in the processor's caches. Those who leave its middle are taken out
+/// A longer line doesn't fit in the processor's caches. Those who leave it are taken out
 /// in batches, so that their cache misses overlap.
 pub(super) const LONG_LINE: usize = unless_modelled(4_096, 2);
 const LEAVING_BATCH: usize = 32;
@@ -238,7 +238,6 @@ impl<G: Gate> Line<G> {
     pub(super) fn leave_later(&mut self, key: Key) -> bool {
         let is_unnoticed = self.list.len() > LONG_LINE
             && self.list.offered().requests == 0
-            && self.list.head() != Some(key)
             && self.leaving.len() < LEAVING_BATCH;
         self.leaving.extend(is_unnoticed.then_some(key));
         is_unnoticed

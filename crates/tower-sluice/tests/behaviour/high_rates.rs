@@ -10,6 +10,7 @@ use tokio::{
 use tower::{Layer, Service, ServiceExt};
 use tower_sluice::{
     WarmupRoutingLayer,
+    leaky_bucket::Rate,
     warmup::{Controller, Gains, Stage},
 };
 
@@ -48,6 +49,23 @@ async fn a_lower_rate_applies_to_slots_that_were_spare() {
     burst(&client, 10);
     client.handle().set_rate(1, SECOND).unwrap();
     assert_eq!(burst(&client, 100), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slot_is_spare_only_if_every_rate_has_one() {
+    let layer = bucket(1_000_000).and_rate(Rate::new(10, SECOND)).build().unwrap();
+    let client = layer.layer(Backend::instant());
+    assert_eq!(burst(&client, 1), 1);
+    advance(ms(1)).await;
+    assert_eq!(burst(&client, 100), 0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slot_of_a_nanosecond_and_a_fraction_is_not_rounded() {
+    let layer = bucket(700_000_000).cost(|cost: &u64| *cost).build().unwrap();
+    let backend = Backend::instant();
+    send_all(&layer.layer(backend.clone()), [700_000_000; 3]).await;
+    assert_eq!(backend.millis(), [0, 1_000, 2_000]);
 }
 
 #[tokio::test(start_paused = true)]

@@ -29,6 +29,7 @@ mod warmup_control;
 #[cfg(feature = "file-store")]
 mod warmup_file;
 mod warmup_health;
+mod warmup_leases;
 mod warmup_plan;
 mod warmup_requests;
 mod warmup_routing;

@@ -74,6 +74,23 @@ async fn a_retry_delay_pauses_the_bucket_up_to_a_cap_and_it_resumes_evenly() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn neither_a_refund_nor_a_higher_rate_ends_a_pause() {
+    for refunds in [true, false] {
+        let classify =
+            |_: &std::io::Result<u64>| Outcome::Overload { retry_after: Some(2 * SECOND) };
+        let backend = Backend::instant();
+        let client = bucket(10).classifier(classify).build().unwrap().layer(backend.clone());
+        send(&client, 0).await.unwrap();
+        match refunds {
+            true => client.handle().settle(10, 0),
+            false => client.handle().set_rate(1_000, SECOND).unwrap(),
+        }
+        send(&client, 1).await.unwrap();
+        assert_eq!(backend.millis(), [0, 2_000]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn one_key_that_queues_fifty_thousand_does_not_delay_another() {
     let (layer, start) = (bucket(10).max_wait(DAY).key(itself).build().unwrap(), Instant::now());
     let client = layer.layer(Backend::instant());

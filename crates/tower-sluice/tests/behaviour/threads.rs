@@ -1,6 +1,6 @@
 //! Real threads and real time. These assert counts and order, never speed.
 
-use std::time::Duration;
+use std::{future::poll_fn, pin::pin, time::Duration};
 
 use tokio::time::{sleep, timeout};
 use tower::{Layer, Service, ServiceExt};
@@ -25,7 +25,14 @@ async fn a_thousand_clones_with_cancellations_and_a_shrinking_limit_keep_the_bou
                     for _ in 0..3 {
                         let _ = timeout(ms(rng.u64(0..20)), send(&client, rng.u64(0..3))).await;
                     }
-                    send(&client, 0).await
+                    let (mut last, mut polls) = (pin!(send(&client, 0)), 0);
+                    let counted = poll_fn(|cx| {
+                        polls += 1;
+                        last.as_mut().poll(cx)
+                    });
+                    let answer = counted.await;
+                    assert!(polls < 100, "it spins");
+                    answer
                 })
             });
             assert!(answers(tasks.collect()).await.iter().all(Result::is_ok));

@@ -251,3 +251,12 @@ fn waiters_on_one_runtime_survive_the_shutdown_of_the_one_that_has_the_timer() {
     drop(doomed);
     assert!(survivor.block_on(answers(tasks)).iter().all(Result::is_ok));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_ready_service_keeps_its_turn_after_those_who_wanted_it_have_left() {
+    let mut first = fixed(1).build().unwrap().layer(Backend::instant());
+    first.ready().await.unwrap();
+    for _ in 0..3 {
+        assert!(futures_util::FutureExt::now_or_never(first.clone().ready_oneshot()).is_none());
+    }
+}
