@@ -53,9 +53,9 @@ fn a_newcomer_with_a_spare_slot_stays_behind_the_last_waiter() {
         let client = bucket.build().unwrap().layer(backend.clone());
         let [_, waiter] = [0, 1].map(|id| try_call(&client, id).unwrap());
         runtime.block_on(advance(SLOT / 10));
-        let waits = spawn(|| block_on(waiter));
-        block_on(try_call(&client, 2).unwrap()).unwrap();
-        waits.join().unwrap().unwrap();
+        let newcomer = spawn(move || block_on(try_call(&client, 2).unwrap()));
+        block_on(waiter).unwrap();
+        newcomer.join().unwrap().unwrap();
         assert_eq!(backend.requests(), [0, 1, 2]);
     });
 }
