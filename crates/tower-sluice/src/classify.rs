@@ -57,6 +57,7 @@ pub trait Classify<T, E>: Clone {
     fn classify(&self, result: &Result<T, E>) -> Outcome;
 }
 
+#[diagnostic::do_not_recommend]
 impl<T, E, F> Classify<T, E> for F
 where
     F: Fn(&Result<T, E>) -> Outcome + Clone,

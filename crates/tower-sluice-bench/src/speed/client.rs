@@ -55,19 +55,25 @@ pub fn run() -> Result<(), BoxError> {
                 .layer(bucket.build()?);
             Ok::<_, BoxError>(stack.layer(limit).service(bare.clone()))
         };
-        let adapting = layered(limit.clone().build()?)?;
-        let roomy = layered(limit.min_concurrency(CALLERS).build()?)?;
+        let roomy = layered(limit.clone().min_concurrency(CALLERS).build()?)?;
+        let limit = limit.build()?;
+        let adapting = layered(limit.clone())?;
 
-        let mut rounds = Vec::new();
+        let (mut rounds, mut limits) = (Vec::new(), Vec::new());
         for _ in 0..ROUNDS {
             rounds.push([
                 requests_per_second(&bare, &uri).await?,
                 requests_per_second(&adapting, &uri).await?,
                 requests_per_second(&roomy, &uri).await?,
             ]);
+            limits.push(limit.handle().snapshot().limit as f64);
         }
         print_header(&["hyper client", "Requests a second", "Lost"]);
-        let names = ["bare", "three layers", "three layers, with a limit that holds nobody back"];
+        let names = [
+            format!("bare, with {CALLERS} callers"),
+            format!("three layers; the limit settles at {}", median(limits)),
+            format!("three layers, with a limit of {CALLERS} or more"),
+        ];
         for (index, name) in names.iter().enumerate() {
             let rate = median(rounds.iter().map(|round| round[index]).collect());
             let kept = median(rounds.iter().map(|round| round[index] / round[0]).collect());

@@ -217,7 +217,7 @@ impl<D, I, C, H> Builder<D, I, C, H> {
             controller,
             health,
             telemetry: Telemetry::new(identity, keys.label),
-            store_is_shared: store.as_ref().map(|store| store.is_multi_process()),
+            store_is_multi_process: store.as_ref().map(|store| store.is_multi_process()),
             store: Mutex::new(store),
             store_is_failing: false.into(),
         };

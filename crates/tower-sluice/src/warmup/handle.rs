@@ -87,7 +87,7 @@ impl Handle {
         let main = &self.router.main;
         let current = main.access(|state| state.plan.clone());
         let needs_higher =
-            main.context.store_is_shared == Some(true) && !plan.has_same_rules(&current);
+            main.context.store_is_multi_process == Some(true) && !plan.has_same_rules(&current);
         if plan.revision < current.revision || (needs_higher && plan.revision == current.revision) {
             let allowed = format_args!("above the current one, {}", current.revision);
             return Err(InvalidSetting::new("revision", plan.revision, allowed));

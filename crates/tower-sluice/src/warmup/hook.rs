@@ -31,6 +31,7 @@ pub trait Hook<T>: Clone {
     fn on_result(&self, backend: Backend, result: &mut Result<T, BoxError>);
 }
 
+#[diagnostic::do_not_recommend]
 impl<T, F: Fn(Backend, &mut Result<T, BoxError>) + Clone> Hook<T> for F {
     fn on_result(&self, backend: Backend, result: &mut Result<T, BoxError>) {
         self(backend, result);

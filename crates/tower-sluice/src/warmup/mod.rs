@@ -41,6 +41,7 @@ mod router;
 mod service;
 mod snapshot;
 mod stage;
+mod state;
 mod steering;
 pub mod store;
 mod telemetry;

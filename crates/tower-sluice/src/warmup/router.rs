@@ -33,7 +33,7 @@ pub(super) struct Context {
     pub(super) health: Health,
     pub(super) telemetry: Telemetry,
     /// `None` with no store.
-    pub(super) store_is_shared: Option<bool>,
+    pub(super) store_is_multi_process: Option<bool>,
     /// Let go of at shutdown, so that a file's lock is released.
     pub(super) store: Mutex<Option<Arc<dyn Store>>>,
     pub(super) store_is_failing: AtomicBool,

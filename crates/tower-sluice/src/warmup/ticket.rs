@@ -2,10 +2,7 @@
 
 use std::sync::Arc;
 
-use super::{
-    Backend,
-    track::{Charge, Track},
-};
+use super::{Backend, state::Charge, track::Track};
 use crate::Outcome;
 
 pub(super) enum Decision {

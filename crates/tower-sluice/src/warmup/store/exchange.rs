@@ -171,7 +171,8 @@ impl<'a> Exchange<'a> {
             return Ok(());
         }
         if !record.plan.has_same_rules(ours) {
-            if record.plan.revision == ours.revision && context.store_is_shared == Some(true) {
+            if record.plan.revision == ours.revision && context.store_is_multi_process == Some(true)
+            {
                 return Err(StoreError::new(format!(
                     "warm-up `{}` is stored with a different plan under the same revision, {}; \
                      give the newer plan a higher revision",

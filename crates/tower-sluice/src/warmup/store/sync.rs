@@ -7,7 +7,7 @@ use std::{
 };
 
 use super::{Link, StoreError, exchange::Exchange};
-use crate::warmup::track::{State, Track};
+use crate::warmup::{state::State, track::Track};
 
 /// While an exchange is under way, what it will settle still looks due.
 const MIN_WATCH_INTERVAL: Duration = Duration::from_millis(100);
@@ -60,7 +60,7 @@ async fn watch_loose_ends(track: Arc<Track>) {
 
 /// An exchange that the user waits for.
 pub(in crate::warmup) async fn sync(track: Arc<Track>) -> Result<(), StoreError> {
-    if track.context.store_is_shared.is_none() {
+    if track.context.store_is_multi_process.is_none() {
         return Ok(());
     }
     let result = exchange(&track, true).await;
