@@ -3,7 +3,10 @@
 use std::{
     hint::black_box,
     num::NonZeroU32,
-    sync::{Arc, Barrier},
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::SeqCst},
+    },
     time::Duration,
 };
 
@@ -22,6 +25,7 @@ use tower_sluice::{
 use super::{OUT_OF_REACH, SECOND, backend, median, print_header, runtime};
 
 const ROUNDS: usize = 21;
+const CALLS_TO_SETTLE: u32 = 20_000;
 const CALLS_PER_ROUND: u32 = 200_000;
 
 const TOWER: &str = "tower `ConcurrencyLimit`";
@@ -54,13 +58,12 @@ impl Subject {
     }
 
     /// Nanoseconds a call, on each of `threads` threads that call at once.
-    fn time(&self, runtime: &Runtime, threads: usize) -> Result<f64, BoxError> {
-        // A barrier that blocks puts each loop on a worker of its own.
-        let barrier = Arc::new(Barrier::new(threads));
+    fn time(&self, runtime: &Runtime, threads: usize, count: u32) -> Result<f64, BoxError> {
+        let missing = Arc::new(AtomicUsize::new(threads));
         let spawn = |_| {
-            let (barrier, calls) = (barrier.clone(), (self.calls)(CALLS_PER_ROUND));
+            let (missing, calls) = (missing.clone(), (self.calls)(count));
             runtime.spawn(async move {
-                barrier.wait();
+                meet(&missing).await;
                 let start = Instant::now();
                 calls.await;
                 start.elapsed()
@@ -70,13 +73,26 @@ impl Subject {
         for task in (0..threads).map(spawn).collect::<Vec<_>>() {
             longest = longest.max(runtime.block_on(task)?);
         }
-        Ok(longest.as_secs_f64() * 1e9 / f64::from(CALLS_PER_ROUND))
+        Ok(longest.as_secs_f64() * 1e9 / f64::from(count))
     }
 
     /// Counts on the calling thread only.
     fn allocations(&self, runtime: &Runtime) -> f64 {
+        runtime.block_on((self.calls)(CALLS_TO_SETTLE));
         let calls = (self.calls)(10_000);
         allocation_counter::measure(|| runtime.block_on(calls)).count_total as f64 / 1e4
+    }
+}
+
+/// Waits for the other loops. Spinning keeps this worker busy, so that they go to others; yielding
+/// now and then frees one that is stuck in this worker's queue.
+async fn meet(missing: &AtomicUsize) {
+    missing.fetch_sub(1, SeqCst);
+    let start = Instant::now();
+    while missing.load(SeqCst) > 0 {
+        if start.elapsed() > Duration::from_millis(50) {
+            tokio::task::yield_now().await;
+        }
     }
 }
 
@@ -169,13 +185,19 @@ struct Row {
 
 fn measure(threads: usize) -> Result<Vec<Row>, BoxError> {
     let (runtime, recorder) = (runtime(threads)?, PrometheusBuilder::new().build_recorder());
-    let peers = runtime.block_on(async { peers() })?;
-    let groups = [ours("")?, our_other_paths()?, recorded(&runtime, &recorder)?, peers];
-    let subjects: Vec<_> = groups.into_iter().flatten().collect();
+    let make = || {
+        let peers = runtime.block_on(async { peers() })?;
+        let groups = [ours("")?, our_other_paths()?, recorded(&runtime, &recorder)?, peers];
+        Ok::<Vec<_>, BoxError>(groups.into_iter().flatten().collect())
+    };
+    // How a limiter falls on cache lines changes its cost, so each round has new ones.
+    let sets = (0..ROUNDS).map(|_| make()).collect::<Result<Vec<_>, _>>()?;
+    let subjects = make()?;
     let mut rounds = vec![Vec::new(); subjects.len()];
-    for _ in 0..ROUNDS {
-        for (subject, rounds) in subjects.iter().zip(&mut rounds) {
-            rounds.push(subject.time(&runtime, threads)?);
+    for set in &sets {
+        for (subject, rounds) in set.iter().zip(&mut rounds) {
+            subject.time(&runtime, threads, CALLS_TO_SETTLE)?;
+            rounds.push(subject.time(&runtime, threads, CALLS_PER_ROUND)?);
         }
         recorder.handle().run_upkeep();
     }

@@ -50,6 +50,8 @@ impl Bounds {
 pub(crate) struct Shared {
     /// How many more requests go untimed.
     skip: AtomicUsize,
+    /// Keeps what requests only read out of the cache line that they all write.
+    _gap: [u8; 56],
     pub(super) telemetry: Arc<Telemetry>,
 }
 
@@ -171,7 +173,7 @@ impl Gate for ConcurrencyGate {
             algorithm: (blueprint.algorithm)(),
             last_start: Duration::ZERO,
         };
-        let shared = Shared { telemetry, skip: AtomicUsize::new(0) };
+        let shared = Shared { telemetry, skip: AtomicUsize::new(0), _gap: [0; 56] };
         Limiter::new(blueprint.clock, blueprint.queue, blueprint.grace, shared, |_| gate)
     }
 

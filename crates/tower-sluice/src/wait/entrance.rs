@@ -58,16 +58,16 @@ impl<G: Gate> Entrance<G> {
         inner: &mut S,
     ) -> Poll<Result<(), S::Error>> {
         let limiter = self.limiters.main();
-        if let Readiness::Idle = self.readiness
-            && let Some(promise) = limiter.try_promise()
-        {
-            self.readiness = Readiness::Promised { promise, waited: Duration::ZERO };
-        }
-        // A promise that is no longer fresh could lapse before the call, so it is given up.
-        if let Readiness::Promised { promise, .. } = self.readiness
-            && limiter.door.is_fresh(promise)
-            && let Poll::Ready(result) = inner.poll_ready(cx)
-        {
+        let has_turn = match self.readiness {
+            Readiness::Idle => limiter.try_promise().is_some_and(|promise| {
+                self.readiness = Readiness::Promised { promise, waited: Duration::ZERO };
+                true
+            }),
+            // A promise that is no longer fresh could lapse before the call, so it is given up.
+            Readiness::Promised { promise, .. } => limiter.door.is_fresh(promise),
+            _ => false,
+        };
+        if has_turn && let Poll::Ready(result) = inner.poll_ready(cx) {
             if result.is_err() {
                 self.give_up();
             }

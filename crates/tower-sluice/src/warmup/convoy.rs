@@ -17,6 +17,7 @@ use crate::{
 /// A convoy to shared reads no clock. If the flood stops, this many later requests still follow.
 const MAX_TO_SHARED: u32 = 15;
 
+const SHARED: u64 = 0;
 const DEDICATED: u64 = 1;
 const PLACE: u64 = 2;
 
@@ -38,17 +39,24 @@ impl Convoy {
     /// Takes a place, if there is one.
     #[inline]
     pub(super) fn join(&self, clock: &Clock) -> Option<Backend> {
-        // A retry must not read the clock again, or contending threads starve each other.
-        let mut now_ms = None;
-        let take = |word: u64| {
-            let mut is_current = || {
-                *now_ms.get_or_insert_with(|| clock.now().as_millis() as u64)
-                    < self.ends_at_ms.load(Relaxed)
-            };
-            word.checked_sub(PLACE).filter(|_| word & DEDICATED == 0 || is_current())
-        };
-        let word = self.word.fetch_update(AcqRel, Acquire, take).ok()?;
-        Some(if word & DEDICATED == 0 { Backend::Shared } else { Backend::Dedicated })
+        match self.take(SHARED) {
+            Ok(()) => Some(Backend::Shared),
+            Err(word) if word & DEDICATED == SHARED => None,
+            Err(_) => self.join_to_dedicated(clock),
+        }
+    }
+
+    #[inline(never)]
+    fn join_to_dedicated(&self, clock: &Clock) -> Option<Backend> {
+        let is_current = (clock.now().as_millis() as u64) < self.ends_at_ms.load(Relaxed);
+        (is_current && self.take(DEDICATED).is_ok()).then_some(Backend::Dedicated)
+    }
+
+    /// Returns the word if no convoy with room goes in this `direction`.
+    #[inline]
+    fn take(&self, direction: u64) -> Result<(), u64> {
+        let take = |word: u64| word.checked_sub(PLACE).filter(|_| word & DEDICATED == direction);
+        self.word.fetch_update(AcqRel, Acquire, take).map(drop)
     }
 }
 

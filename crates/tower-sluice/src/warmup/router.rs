@@ -87,6 +87,7 @@ impl Router {
     }
 
     /// Picks the request's backend, and charges its warm-up if that is dedicated.
+    #[inline(never)]
     pub(super) fn route<Req>(&self, request: &Req, inspect: Option<&Inspect<Req>>) -> Decision {
         if inspect.is_some_and(|it| it.keeps_shared(request)) {
             return Decision::Free(Backend::Shared);

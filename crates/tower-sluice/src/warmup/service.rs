@@ -164,7 +164,7 @@ where
         Poll::Ready(Ok(()))
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
         let ready = mem::take(&mut self.ready);
         let (classifier, hook) = (self.classifier.clone(), self.hook.clone());
