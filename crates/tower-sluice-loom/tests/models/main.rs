@@ -1,4 +1,4 @@
-//! Every interleaving of a few threads, through the public API. A lost wake-up shows as a deadlock.
+//! Interleavings of a few threads, through the public API. A lost wake-up shows as a deadlock.
 //!
 //! `LOOM_MAX_PREEMPTIONS` widens the search.
 
