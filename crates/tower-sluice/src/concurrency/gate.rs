@@ -46,7 +46,7 @@ impl Bounds {
     }
 }
 
-#[repr(C)]
+#[repr(C)] // Keeps `skip` next to the door, and the gap after it.
 pub(crate) struct Shared {
     /// How many more requests go untimed.
     skip: AtomicUsize,

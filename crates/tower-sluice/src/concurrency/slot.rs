@@ -42,7 +42,7 @@ impl Drop for Place {
 
 /// What the algorithm has still to be told.
 #[derive(Clone, Copy)]
-#[repr(u64)]
+#[repr(u64)] // Whole words, for the same reason as `Stamp`.
 enum Report {
     Untimed,
     Timed { sequence: u64, started_at: Stamp },

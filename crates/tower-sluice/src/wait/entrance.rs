@@ -22,7 +22,7 @@ use super::{
 use crate::clock::NEVER;
 
 /// What one service has got from `poll_ready` since its last call.
-#[repr(u8)]
+#[repr(u8)] // A tag of its own is cheaper to test than one packed into the `Duration`.
 pub(super) enum Readiness<G: Gate> {
     Idle,
     /// Back-pressure: in the line.

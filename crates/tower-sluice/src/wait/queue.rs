@@ -43,7 +43,8 @@ impl<G: Gate> Entrance<G> {
         Poll::Ready(Ok(()))
     }
 
-    /// `call` in queue mode.
+    /// `call` in queue mode. Returning the future through memory would double its cost, so it is
+    /// always inlined, and what a waiter needs is not.
     #[inline(always)]
     pub(crate) fn enqueue<S: Service<Req> + Clone, Req>(
         &mut self,
@@ -165,13 +166,13 @@ impl<G: Gate, S: Service<Req>, Req> Dispatch<G, S, Req, S::Future> {
     where
         S::Error: Into<BoxError>,
     {
-        let mut queued = place.take().expect("polled after completion");
-        let Queued { waiter, inner, .. } = &mut queued;
-        let Poll::Ready(turn) = waiter.poll(cx, Claim::Admit, |cx| inner.poll_ready(cx)) else {
-            *place = Some(queued);
-            return Poll::Pending;
-        };
-        let Queued { waiter, mut inner, mut request, shorten } = queued;
+        let guard = DropOnPanic(&mut *place);
+        let Queued { waiter, inner, .. } = guard.0.as_mut().expect("polled after completion");
+        let poll = waiter.poll(cx, Claim::Admit, |cx| inner.poll_ready(cx));
+        mem::forget(guard);
+        let turn = ready!(poll);
+        let Queued { waiter, mut inner, mut request, shorten } =
+            place.take().expect("it was just polled");
         Poll::Ready(match turn {
             Turn::Taken { waited, .. } => {
                 if let Some(shorten) = shorten {
@@ -203,16 +204,17 @@ pub(crate) fn poll_guarded<F: Future, P>(
     pass: &mut Option<P>,
     cx: &mut Context<'_>,
 ) -> Poll<F::Output> {
-    struct DropOnPanic<'a, P>(&'a mut Option<P>);
-
-    impl<P> Drop for DropOnPanic<'_, P> {
-        fn drop(&mut self) {
-            *self.0 = None;
-        }
-    }
-
     let guard = DropOnPanic(pass);
     let poll = future.poll(cx);
     mem::forget(guard);
     poll
+}
+
+/// Empties the option unless it is forgotten, which a panic prevents.
+struct DropOnPanic<'a, P>(&'a mut Option<P>);
+
+impl<P> Drop for DropOnPanic<'_, P> {
+    fn drop(&mut self) {
+        *self.0 = None;
+    }
 }
