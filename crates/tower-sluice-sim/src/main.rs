@@ -6,6 +6,7 @@ mod classic;
 mod engine;
 mod measure;
 mod plot;
+mod reference;
 mod report;
 mod rivals;
 mod run;
@@ -27,6 +28,7 @@ use clap::{Parser, Subcommand};
 use serde::Serialize;
 
 use self::{
+    reference::References,
     report::{Report, table},
     scenario::{Algorithm, Scenario, builtin},
 };
@@ -57,6 +59,9 @@ enum Command {
         /// Use this algorithm in place of the scenario's.
         #[arg(long, ignore_case = true)]
         algorithm: Option<Algorithm>,
+        /// Compare with no limit, or for saturating traffic with an expert's fixed limit.
+        #[arg(long)]
+        compare: bool,
     },
     /// Run the built-in scenarios against every algorithm. Exits with 1 if a target is missed.
     Scoreboard(scoreboard::Options),
@@ -91,13 +96,14 @@ fn execute(Cli { command, json }: Cli) -> Result<ExitCode> {
 
     let mut code = ExitCode::SUCCESS;
     let output = match command {
-        Command::Run { file, plot, seed, algorithm } => {
+        Command::Run { file, plot, seed, algorithm, compare } => {
             let mut scenario = Scenario::load(&file)?;
             if let Some(algorithm) = algorithm {
-                scenario.limit.get_or_insert_default().algorithm = algorithm;
+                scenario = scenario.with_algorithm(algorithm);
             }
             let recording = run::run(&scenario, seed)?;
-            let report = Report::new(&scenario, &recording);
+            let report =
+                Report::new(&scenario, &recording, &References::run(&scenario, seed, compare)?);
             if let Some(path) = plot {
                 plot::draw(&path, &scenario, &recording, report.warmup.as_ref())?;
             }

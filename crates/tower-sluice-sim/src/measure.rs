@@ -3,9 +3,10 @@
 use std::time::Duration;
 
 use crate::{
-    backend::Conditions,
+    backend::{BACKLOG_IN_BURSTS, Conditions},
     run::{Recording, Sample, Window},
     scenario::{Scenario, values::words},
+    traffic::Ending,
 };
 
 words!(Measure {
@@ -14,6 +15,15 @@ words!(Measure {
     Refused = "refused",
     Rejected = "rejected",
     Wait = "wait",
+    Time = "time",
+    P99 = "p99",
+    TimeVsUnlimited = "time_vs_unlimited",
+    P99VsUnlimited = "p99_vs_unlimited",
+    GoodputVsExpert = "goodput_vs_expert",
+    LatencyVsExpert = "latency_vs_expert",
+    Served = "served",
+    Sent = "sent",
+    Drain = "drain",
     Fairness = "fairness",
     Ramp = "ramp",
     LowestLimit = "lowest_limit",
@@ -26,10 +36,34 @@ words!(Measure {
     Stages = "stages",
 });
 
+/// Another run of the same scenario, to compare with.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reference {
+    Unlimited,
+    Expert,
+}
+
 impl Measure {
+    /// For a ratio between two runs: what is measured in both, and the other run.
+    pub fn comparison(self) -> Option<(Self, Reference)> {
+        match self {
+            Self::TimeVsUnlimited => Some((Self::Time, Reference::Unlimited)),
+            Self::P99VsUnlimited => Some((Self::P99, Reference::Unlimited)),
+            Self::GoodputVsExpert => Some((Self::Served, Reference::Expert)),
+            Self::LatencyVsExpert => Some((Self::Latency, Reference::Expert)),
+            _ => None,
+        }
+    }
+
     pub fn format(self, value: f64) -> String {
         match self {
-            Self::Latency => format!("x{value:.2}"),
+            Self::Latency
+            | Self::TimeVsUnlimited
+            | Self::P99VsUnlimited
+            | Self::LatencyVsExpert
+            | Self::Drain => format!("x{value:.2}"),
+            Self::Time | Self::P99 => format!("{:.2?}", Duration::from_secs_f64(value)),
+            Self::Served | Self::Sent => format!("{value:.2}/s"),
             Self::Fairness => format!("{value:.3}"),
             Self::Ramp => format!("{value:.0} RTTs"),
             Self::LowestLimit | Self::Overshoot | Self::Stages => {
@@ -50,7 +84,7 @@ impl Measure {
     }
 }
 
-fn ratio(numerator: f64, denominator: f64) -> Option<f64> {
+pub fn ratio(numerator: f64, denominator: f64) -> Option<f64> {
     (denominator > 0.0).then(|| numerator / denominator)
 }
 
@@ -76,11 +110,12 @@ impl<'a> Stretch<'a> {
         Self { scenario, recording, samples: &all[first..end] }
     }
 
-    /// `None` where the measure has no meaning, like latency with no successes.
+    /// `None` where the measure has no meaning, like latency with no successes, or needs two runs.
     pub fn measure(self, measure: Measure) -> Option<f64> {
         let (first, last) = (self.samples.first()?, self.samples.last()?);
         let change = |read: fn(&Sample) -> f64| read(last) - read(first);
-        let backend = self.scenario.backend.as_ref();
+        let backend = self.recording.backend.as_ref();
+        let seconds = (last.at - first.at).as_secs_f64();
         match measure {
             Measure::Goodput => ratio(
                 self.successes().sum(),
@@ -98,6 +133,24 @@ impl<'a> Stretch<'a> {
             }
             Measure::Wait => {
                 ratio(change(|it| it.backend.waited), change(|it| it.backend.unloaded_rtt))
+            }
+            Measure::Time => measure.combine(self.whole_times().collect()),
+            Measure::P99 => {
+                let mut times: Vec<_> = self.whole_times().collect();
+                let rank = times.len().checked_sub(1)? * 99 / 100;
+                Some(*times.select_nth_unstable_by(rank, f64::total_cmp).1)
+            }
+            Measure::TimeVsUnlimited
+            | Measure::P99VsUnlimited
+            | Measure::GoodputVsExpert
+            | Measure::LatencyVsExpert => None,
+            Measure::Served => ratio(self.successes().sum(), seconds),
+            Measure::Sent => ratio(change(|it| it.backend.arrived as f64), seconds),
+            Measure::Drain => {
+                let limit = backend?.rate_limit?;
+                let ideal = (BACKLOG_IN_BURSTS - 1.0) * limit.size() / limit.rate.0
+                    + Conditions::at(backend?, Duration::ZERO).unloaded_rtt(backend?);
+                Some(last.backend.drained_at?.as_secs_f64() / ideal)
             }
             Measure::Fairness => {
                 let traffic = &self.scenario.traffic;
@@ -172,6 +225,20 @@ impl<'a> Stretch<'a> {
         let (first, last) =
             (&self.samples[0].backend, &self.samples[self.samples.len() - 1].backend);
         last.successes.iter().zip(&first.successes).map(|(after, before)| (after - before) as f64)
+    }
+
+    /// Of the calls that were made in this stretch and didn't fail, in seconds. One that is open
+    /// when the run ends counts with its time so far.
+    fn whole_times(self) -> impl Iterator<Item = f64> {
+        let Recording { calls, samples, .. } = self.recording;
+        let [from, to, end] = [self.samples.first(), self.samples.last(), samples.last()]
+            .map(|it| it.map_or(0.0, |it| it.at.as_secs_f32()));
+        let [first, last] = [from, to].map(|time| calls.partition_point(|it| it.made_at < time));
+        calls[first..last].iter().filter_map(move |call| match call.ending {
+            Ending::Served(time) => Some(time.into()),
+            Ending::Open => Some((end - call.made_at).into()),
+            Ending::Failed => None,
+        })
     }
 
     fn cost(self) -> f64 {

@@ -54,7 +54,8 @@ pub fn draw(
         panels.push(("latency / unloaded", vec![("", figure(Measure::Latency, 1.0))]));
         panels.push(("% of capacity", vec![("goodput", figure(Measure::Goodput, 100.0))]));
         // Saturating callers always fill the layers' queue, which would flatten the backend's.
-        let waiting = scenario.traffic.rate.map(|_| ("in the layers", level(|it| it.waiting)));
+        let waiting =
+            scenario.traffic.is_open_loop().then(|| ("in the layers", level(|it| it.waiting)));
         panels.push((
             "queue",
             [("in the backend", level(|it| it.backend.queued))]

@@ -5,9 +5,10 @@ use std::{fmt::Write, time::Duration};
 use serde::{Serialize, Serializer};
 
 use crate::{
-    measure::{Measure, Stretch},
+    measure::{Measure, Stretch, ratio},
+    reference::References,
     run::Recording,
-    scenario::{Algorithm, Pattern, Scenario, Target},
+    scenario::{Algorithm, Scenario, Target},
 };
 
 #[derive(Clone, Debug, Serialize)]
@@ -16,6 +17,9 @@ pub struct Report {
     pub algorithm: Option<Algorithm>,
     #[serde(serialize_with = "as_map")]
     figures: Vec<(Measure, Option<f64>)>,
+    /// The fixed limit that it was compared with, for the first seed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    expert_limit: Option<usize>,
     pub targets: Vec<Verdict>,
     /// The run was stopped by a flood of refusals, and the figures are for the time until then.
     pub stopped_early: bool,
@@ -92,29 +96,43 @@ pub fn cell(measure: Measure, value: Option<f64>) -> String {
 }
 
 impl Report {
-    pub fn new(scenario: &Scenario, recording: &Recording) -> Self {
+    pub fn new(scenario: &Scenario, recording: &Recording, references: &References) -> Self {
         use Measure::*;
 
         let end = scenario.duration.0;
         let whole = Stretch::new(scenario, recording, Duration::ZERO, end);
         let (traffic, has_backend) = (&scenario.traffic, scenario.backend.is_some());
-        let groups: [(bool, &[Measure]); 4] = [
+        let groups: [(bool, &[Measure]); 6] = [
             (has_backend, &[Goodput, Latency, Refused, Rejected]),
-            (has_backend && traffic.pattern != Pattern::Saturating, &[Wait]),
+            (has_backend && traffic.is_open_loop(), &[Wait, Time, P99]),
+            (references.unlimited.is_some(), &[TimeVsUnlimited, P99VsUnlimited]),
+            (references.expert.is_some(), &[GoodputVsExpert, LatencyVsExpert]),
             (has_backend && traffic.clients.0 > 1, &[Fairness]),
             (scenario.warmup.is_some(), &[Fill, Gap, Overshoot, Dedicated]),
         ];
         let measures =
             groups.into_iter().filter(|(applies, _)| *applies).flat_map(|(_, measures)| measures);
+        let figure = |measure: Measure, from, to| {
+            let of =
+                |recording, measure| Stretch::new(scenario, recording, from, to).measure(measure);
+            match measure.comparison() {
+                Some((base, other)) => {
+                    ratio(of(recording, base)?, of(references.get(other)?, base)?)
+                }
+                None => of(recording, measure),
+            }
+        };
         let verdict = |&target: &Target| {
-            let stretch =
-                Stretch::new(scenario, recording, target.from.0, target.to.map_or(end, |to| to.0));
-            Verdict::new(target, stretch.measure(target.measure))
+            let to = target.to.map_or(end, |to| to.0);
+            Verdict::new(target, figure(target.measure, target.from.0, to))
         };
         Self {
             scenario: scenario.name.clone(),
             algorithm: scenario.limit.map(|limit| limit.algorithm),
-            figures: measures.map(|&measure| (measure, whole.measure(measure))).collect(),
+            figures: measures
+                .map(|&measure| (measure, figure(measure, Duration::ZERO, end)))
+                .collect(),
+            expert_limit: references.expert.as_ref().map(|&(limit, _)| limit),
             stopped_early: recording.samples.last().is_some_and(|last| last.at < end),
             targets: scenario.targets.iter().map(verdict).collect(),
             warmup: scenario.warmup.as_ref().map(|_| Preview::new(whole, recording)),
@@ -143,6 +161,11 @@ impl Report {
         self.figures.iter().find(|(it, _)| *it == measure)?.1
     }
 
+    /// Over the stretch of the first target that has this measure.
+    pub fn judged(&self, measure: Measure) -> Option<f64> {
+        self.targets.iter().find(|it| it.target.measure == measure)?.value
+    }
+
     pub fn to_text(&self) -> String {
         let figures = self
             .figures
@@ -150,6 +173,7 @@ impl Report {
             .map(|&(measure, value)| vec![measure.word().into(), cell(measure, value)]);
         let mut parts =
             vec![table(&[&self.scenario, self.algorithm.map_or("", Algorithm::word)], figures)];
+        parts.extend(self.expert_limit.map(|it| format!("The expert's limit is {it}.\n")));
         parts.extend(self.stopped_early.then(|| "Stopped early, by a flood of refusals.\n".into()));
         parts.extend(self.warmup.as_ref().map(Preview::to_text));
         if !self.targets.is_empty() {

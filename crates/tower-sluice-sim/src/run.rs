@@ -13,10 +13,10 @@ use fastrand::Rng;
 use crate::{
     backend::{Backend, Counts},
     engine,
-    scenario::{MAX_CALLERS, MAX_REQUESTS, Scenario},
+    scenario::{self, MAX_CALLERS, MAX_REQUESTS, Scenario},
     stack::{Stack, World},
     store::ModelStore,
-    traffic::{Callers, Tally},
+    traffic::{Call, Callers, Tally},
 };
 
 /// The run is sampled this many times, and at the edges of its targets.
@@ -51,6 +51,10 @@ pub struct Window {
 #[derive(Debug)]
 pub struct Recording {
     pub samples: Vec<Sample>,
+    /// Those of open-loop traffic, in order.
+    pub calls: Vec<Call>,
+    /// With this run's drift and autoscaling.
+    pub backend: Option<scenario::Backend>,
     pub windows: Vec<Window>,
     /// When each request went to the dedicated backend.
     pub dedicated: Vec<Duration>,
@@ -72,14 +76,18 @@ pub fn run(scenario: &Scenario, seed: u64) -> Result<Recording> {
     let clients = scenario.traffic.clients.0;
     let wall_start = SystemTime::UNIX_EPOCH + Duration::from_micros(rng.u64(1 << 50..1 << 51));
     let world = World {
-        backend: scenario.backend.as_ref().map(|spec| Backend::new(spec, clients, rng.fork())),
+        backend: scenario
+            .backend
+            .as_ref()
+            .map(|spec| Backend::new(spec, clients, rng.fork().get_seed())),
         store: scenario
             .store
             .map(|spec| Arc::new(ModelStore::new(spec, (clients > 1).then_some(wall_start)))),
         dedicated: Arc::default(),
     };
+    let keeps_calls = scenario.backend.is_some() && scenario.traffic.is_open_loop();
     engine::run(async {
-        let (scenario, tally) = (scenario.clone(), Rc::default());
+        let (scenario, tally) = (scenario.clone(), Rc::new(Tally::new(seed, keeps_calls)));
         let cast = Rc::new(Cast {
             scenario,
             world,
@@ -94,7 +102,9 @@ pub fn run(scenario: &Scenario, seed: u64) -> Result<Recording> {
         let dedicated = std::mem::take(
             &mut *cast.world.dedicated.lock().expect("the run ends at the first panic"),
         );
-        Ok(Recording { samples, windows, dedicated, finished_at })
+        let calls = cast.tally.calls.as_ref().map(RefCell::take).unwrap_or_default();
+        let backend = cast.world.backend.as_ref().map(|it| it.history());
+        Ok(Recording { samples, calls, backend, windows, dedicated, finished_at })
     })?
 }
 
@@ -111,14 +121,11 @@ impl Cast {
             self.stacks.borrow_mut().push(stack.clone());
             let callers =
                 Callers { index: Some(index), stack, tally: self.tally.clone(), outer_timeout };
-            let rate = traffic.rate.map(|rate| rate.0 * weight(index) / total_weight);
+            let share = weight(index) / total_weight;
             let (traffic, rng, timing) = (traffic.clone(), rng.fork(), timing.clone());
             engine::spawn(async move {
                 engine::sleep(traffic.join_every.0 * index as u32).await;
-                match rate {
-                    Some(rate) => callers.poisson(traffic, rate, rng, timing).await,
-                    None => callers.saturate(traffic.callers.0).await,
-                }
+                callers.send_all(traffic, share, rng, timing).await;
             });
         }
 
@@ -126,6 +133,11 @@ impl Cast {
         let stack = Rc::new(RefCell::new(self.boot(&bare, rng)?));
         let neighbour = Callers { index: None, stack, tally: Rc::default(), outer_timeout: None };
         engine::spawn(neighbour.saturate(traffic.greedy_neighbour.0));
+
+        let autoscale = self.scenario.backend.as_ref().and_then(|it| it.autoscale);
+        if let Some((backend, spec)) = self.world.backend.clone().zip(autoscale) {
+            engine::spawn(backend.autoscale(spec));
+        }
 
         let store = self.scenario.store.unwrap_or_default();
         for (every, is_graceful) in [(store.restart_every, true), (store.crash_every, false)] {

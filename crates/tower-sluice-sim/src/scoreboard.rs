@@ -3,10 +3,10 @@
 use anyhow::Result;
 
 use crate::{
-    batch::run_all,
+    batch::{Job, run_all},
     measure::Measure,
     report::{Report, cell, table},
-    scenario::{Algorithm, Limit, Scenario, builtin},
+    scenario::{Algorithm, builtin},
 };
 
 #[derive(Debug, clap::Args)]
@@ -41,23 +41,15 @@ pub fn run(options: &Options) -> Result<Vec<Report>> {
 
     let mut jobs = Vec::new();
     for scenario in scenarios {
-        let Some(limit) = scenario.limit else {
-            jobs.push((scenario, 0..options.seeds.unwrap_or(100)));
-            continue;
-        };
         let is_long = scenario.name == builtin::LONG_RUN;
-        let algorithms = match &options.algorithm[..] {
-            [] if is_long => &[Algorithm::Auto],
-            [] => &Algorithm::ADAPTIVE[..],
-            chosen => chosen,
+        let (algorithms, seeds) = match &options.algorithm[..] {
+            _ if scenario.limit.is_none() => (&[][..], 100),
+            [] if is_long => (&[Algorithm::Auto][..], 1),
+            [] => (&Algorithm::COMPARED[..], 3),
+            chosen => (chosen, if is_long { 1 } else { 3 }),
         };
-        for &algorithm in algorithms {
-            let seeds = options.seeds.unwrap_or(if is_long { 1 } else { 3 });
-            jobs.push((
-                Scenario { limit: Some(Limit { algorithm, ..limit }), ..scenario.clone() },
-                0..seeds,
-            ));
-        }
+        let seeds = 0..options.seeds.unwrap_or(seeds);
+        jobs.push(Job { scenario, algorithms: algorithms.into(), seeds });
     }
     run_all(&jobs)
 }
@@ -102,20 +94,27 @@ pub fn to_text(reports: &[Report]) -> String {
 }
 
 fn summary(report: &Report) -> String {
-    let mut parts =
-        [Measure::Goodput, Measure::Latency].map(|it| cell(it, report.figure(it))).to_vec();
-    for (measure, least, name) in [
-        (Measure::Refused, 0.000_5, "refused"),
-        (Measure::Wait, 0.0, "wait"),
-        (Measure::Fairness, 0.0, "Jain"),
-    ] {
-        parts.extend(
-            report
-                .figure(measure)
-                .filter(|&it| it >= least)
-                .map(|it| format!("{name} {}", measure.format(it))),
-        );
+    use Measure::*;
+
+    // A run with a reference is summed up by how it compares.
+    let compared = |measures: [Measure; 2], names: [&str; 2]| {
+        let part = |index: usize| {
+            Some(format!(
+                "{}{}",
+                names[index],
+                measures[index].format(report.judged(measures[index])?)
+            ))
+        };
+        Some(vec![part(0)?, part(1)?])
+    };
+    let mut parts = compared([TimeVsUnlimited, P99VsUnlimited], ["time ", "p99 "])
+        .or_else(|| compared([GoodputVsExpert, LatencyVsExpert], ["of expert ", ""]))
+        .unwrap_or_else(|| [Goodput, Latency].map(|it| cell(it, report.figure(it))).into());
+    for (measure, least, name) in [(Refused, 0.000_5, "refused"), (Fairness, 0.0, "Jain")] {
+        let figure = report.figure(measure).filter(|&it| it >= least);
+        parts.extend(figure.map(|it| format!("{name} {}", measure.format(it))));
     }
+    parts.extend(report.judged(Wait).map(|it| format!("wait {}", Wait.format(it))));
     parts.extend(report.stopped_early.then(|| "stopped".into()));
     parts.join(", ")
 }

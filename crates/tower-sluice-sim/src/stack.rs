@@ -7,7 +7,7 @@ use std::{
 };
 
 use tower::{
-    BoxError, Layer, ServiceExt, service_fn, timeout::TimeoutLayer, util::BoxCloneService,
+    BoxError, Layer, Service, ServiceExt, service_fn, timeout::TimeoutLayer, util::BoxCloneService,
 };
 use tower_sluice::{
     AdaptiveConcurrencyLimitLayer, InvalidSetting, LeakyBucketLayer, Outcome, WarmupRoutingLayer,
@@ -16,16 +16,16 @@ use tower_sluice::{
 };
 
 use crate::{
-    backend::{Backend, Overloaded, Request},
+    backend::{Backend, Overloaded, Reply, Request, UntilEnd},
     engine,
     rivals::{Gradient2, Vegas, Windowed},
     scenario::{Algorithm, Limit, Scenario},
     store::ModelStore,
 };
 
-const DEFAULT_MAX_LIMIT: usize = 2_000;
-
 pub type Client = BoxCloneService<Request, (), BoxError>;
+/// A client whose responses have yet to be read.
+type Unread = BoxCloneService<Request, Reply, BoxError>;
 
 /// What all the clients of a run have in common.
 #[derive(Clone, Default)]
@@ -52,13 +52,54 @@ pub fn check(scenario: &Scenario) -> Result<(), Fault> {
     Stack::new(scenario, &World::default(), SystemTime::UNIX_EPOCH, 0).map(drop)
 }
 
-fn classify(result: &Result<(), BoxError>) -> Outcome {
+fn classify<T>(result: &Result<T, BoxError>) -> Outcome {
     match result {
-        Ok(()) => Outcome::Success,
+        Ok(_) => Outcome::Success,
         Err(error) => Outcome::Overload {
             retry_after: error.downcast_ref().and_then(|it: &Overloaded| it.retry_after),
         },
     }
+}
+
+fn read_to_end<S>(service: S) -> Client
+where
+    S: Service<Request, Response = Reply, Error = BoxError, Future: Send> + Clone + Send + 'static,
+{
+    service.and_then(Reply::read_to_end).boxed_clone()
+}
+
+fn limited(
+    client: Unread,
+    spec: &Limit,
+    wall_time: SystemTime,
+) -> Result<(Client, Option<concurrency::Handle>), InvalidSetting> {
+    let max = spec.max.map_or(Limit::DEFAULT_MAX, |it| it.0);
+    let mut builder = AdaptiveConcurrencyLimitLayer::builder()
+        .classifier(classify::<Reply>)
+        .hold(UntilEnd)
+        .wall_time(wall_time)
+        .min_concurrency(spec.min.map_or(1, |it| it.0))
+        .max_concurrency_limit(max);
+    if let Some(initial) = spec.initial {
+        builder = builder.initial_concurrency(initial.0);
+    }
+    builder = match spec.algorithm {
+        Algorithm::Auto | Algorithm::Unlimited => builder, // TARGET
+        Algorithm::Aimd => builder.algorithm(Aimd::default()),
+        Algorithm::Vegas => builder.algorithm(Windowed::<Vegas>::default()),
+        Algorithm::Gradient2 => builder.algorithm(Windowed::<Gradient2>::default()),
+        Algorithm::Fixed => builder.algorithm(Fixed::new(max)),
+    };
+    Ok(match spec.queue {
+        Some(queue) => {
+            let layer = builder.queue(queue.capacity.0, queue.max_wait.0).build()?;
+            (read_to_end(layer.layer(client)), Some(layer.handle()))
+        }
+        None => {
+            let layer = builder.build()?;
+            (read_to_end(layer.layer(client)), Some(layer.handle()))
+        }
+    })
 }
 
 impl Stack {
@@ -69,52 +110,29 @@ impl Stack {
         wall_time: SystemTime,
         seed: u64,
     ) -> Result<Self, Fault> {
-        let client = match world.backend.clone() {
-            Some(backend) => service_fn(move |request| backend.clone().serve(request))
+        let mut client = match world.backend.clone() {
+            Some(backend) => service_fn(move |request| backend.clone().call(request))
                 .map_err(Into::into)
                 .boxed_clone(),
-            None => service_fn(|_| ready(Ok(()))).boxed_clone(),
+            None => service_fn(|_| ready(Ok(Reply::default()))).boxed_clone(),
         };
-        let mut stack = Self { client, limit: None, bucket: None, warmup: None };
         if let Some(timeout) = scenario.traffic.timeout {
-            stack.wrap(TimeoutLayer::new(timeout.0));
+            client = TimeoutLayer::new(timeout.0).layer(client).boxed_clone();
         }
-        if let Some(limit) = &scenario.limit {
-            stack.add_limit(limit, wall_time).map_err(|error| ("limit", error))?;
-        }
+        let (client, limit) = match scenario.limit.filter(|it| it.algorithm != Algorithm::Unlimited)
+        {
+            Some(spec) => limited(client, &spec, wall_time).map_err(|error| ("limit", error))?,
+            None => (read_to_end(client), None),
+        };
+        let mut stack = Self { client, limit, bucket: None, warmup: None };
         stack.add_bucket(scenario).map_err(|error| ("bucket", error))?;
         stack.add_warmup(scenario, world, wall_time, seed).map_err(|error| ("warmup", error))?;
         Ok(stack)
     }
 
-    fn add_limit(&mut self, spec: &Limit, wall_time: SystemTime) -> Result<(), InvalidSetting> {
-        let max = spec.max.map_or(DEFAULT_MAX_LIMIT, |it| it.0);
-        let builder =
-            AdaptiveConcurrencyLimitLayer::builder().classifier(classify).wall_time(wall_time);
-        let mut builder =
-            builder.min_concurrency(spec.min.map_or(1, |it| it.0)).max_concurrency_limit(max);
-        if let Some(initial) = spec.initial {
-            builder = builder.initial_concurrency(initial.0);
-        }
-        builder = match spec.algorithm {
-            Algorithm::Auto => builder,
-            Algorithm::Aimd => builder.algorithm(Aimd::default()),
-            Algorithm::Vegas => builder.algorithm(Windowed::<Vegas>::default()),
-            Algorithm::Gradient2 => builder.algorithm(Windowed::<Gradient2>::default()),
-            Algorithm::Fixed => builder.algorithm(Fixed::new(max)),
-        };
-        self.limit = Some(match spec.queue {
-            Some(queue) => {
-                self.wrap(builder.queue(queue.capacity.0, queue.max_wait.0).build()?).handle()
-            }
-            None => self.wrap(builder.build()?).handle(),
-        });
-        Ok(())
-    }
-
     fn add_bucket(&mut self, scenario: &Scenario) -> Result<(), InvalidSetting> {
         let Some(config) = &scenario.bucket else { return Ok(()) };
-        let builder = LeakyBucketLayer::builder().config(config)?.classifier(classify);
+        let builder = LeakyBucketLayer::builder().config(config)?.classifier(classify::<()>);
         let cost = scenario.traffic.cost.0 as u64;
         self.bucket = Some(if config.capacity.is_none() && config.max_wait.is_none() {
             self.wrap(builder.backpressure().build()?).handle()
@@ -153,7 +171,7 @@ impl Stack {
     fn wrap<L>(&mut self, layer: L) -> L
     where
         L: Layer<Client>,
-        L::Service: tower::Service<Request, Response = (), Error = BoxError, Future: Send>
+        L::Service: Service<Request, Response = (), Error = BoxError, Future: Send>
             + Clone
             + Send
             + 'static,

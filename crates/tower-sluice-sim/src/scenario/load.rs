@@ -11,6 +11,7 @@ use crate::{backend::Conditions, stack};
 /// A run with more requests than this is refused. That many take a few minutes.
 pub const MAX_REQUESTS: u64 = 200_000_000;
 const MAX_CLIENTS: usize = 1_000;
+const MAX_REPLICAS: usize = 1_000;
 /// The most callers, and so the most requests that wait or are in flight at once.
 pub const MAX_CALLERS: usize = 2_000_000;
 
@@ -27,14 +28,19 @@ impl Scenario {
             .filter(|_| !path.exists())
         {
             Some(text) => text.into(),
-            None => read(path).with_context(|| {
+            None => read_text(path, 1).with_context(|| {
                 format!(
                     "can't read {}; `sluice-sim list` shows the built-in scenarios",
                     path.display()
                 )
             })?,
         };
-        Self::parse(&name, &text).with_context(|| format!("in {}", path.display()))
+        let scenario = Self::parse(&name, &text);
+        let mut scenario = scenario.with_context(|| format!("in {}", path.display()))?;
+        if let Some(trace) = &mut scenario.traffic.trace {
+            trace.load(path.parent().unwrap_or(path))?;
+        }
+        Ok(scenario)
     }
 
     pub fn parse(name: &str, text: &str) -> Result<Self> {
@@ -52,18 +58,19 @@ impl Scenario {
         };
         let (traffic, end) = (&self.traffic, self.duration.0);
         let is_saturating = traffic.pattern == Pattern::Saturating;
+        let has_rate = matches!(traffic.pattern, Pattern::Poisson | Pattern::Bursts);
         need(
             self.backend.is_some() || self.warmup.is_some(),
             "backend",
             "is missing; only a warm-up can do without",
         )?;
         need(
-            is_saturating || traffic.rate.is_some(),
+            !has_rate || traffic.rate.is_some(),
             "traffic.pattern",
             "needs a `rate`, such as \"100/s\"",
         )?;
         need(
-            !is_saturating || traffic.rate.is_none(),
+            has_rate || traffic.rate.is_none(),
             "traffic.rate",
             "needs the pattern poisson or bursts",
         )?;
@@ -81,6 +88,47 @@ impl Scenario {
         let fits =
             traffic.bursts.is_none_or(|it| it.at.unwrap_or_default().0 + it.length.0 <= it.every.0);
         need(fits, "traffic.bursts", "must have `at` + `length` no longer than `every`")?;
+        need(
+            (traffic.pattern == Pattern::Trace) == traffic.trace.is_some(),
+            "traffic.trace",
+            "must be set for the pattern trace, and only then",
+        )?;
+        need(
+            traffic
+                .surges
+                .is_none_or(|it| traffic.pattern == Pattern::Poisson && it.length <= it.every),
+            "traffic.surges",
+            "needs the pattern poisson, and a `length` no longer than `every`",
+        )?;
+        need(
+            traffic.fan_out.is_none() || !is_saturating,
+            "traffic.fan_out",
+            "needs the pattern poisson, bursts or trace",
+        )?;
+        if let Some(backend) = &self.backend {
+            need(
+                backend.replicas.0 <= MAX_REPLICAS,
+                "backend.replicas",
+                "must be from 1 to 1,000",
+            )?;
+            need(
+                backend.cache.is_none_or(|it| it.hits.0 < 1.0),
+                "backend.cache",
+                "must have `hits` below 100%",
+            )?;
+            need(
+                backend.pauses.is_none_or(|it| it.length < it.every),
+                "backend.pauses",
+                "must have a `length` shorter than `every`",
+            )?;
+            need(
+                backend
+                    .rate_limit
+                    .is_none_or(|it| it.burst.is_some() != it.window.is_some() && it.size() >= 1.0),
+                "backend.rate_limit",
+                "needs either a `burst`, or a `window` that allows at least one request",
+            )?;
+        }
         need(traffic.clients.0 <= MAX_CLIENTS, "traffic.clients", "must be from 1 to 1,000")?;
         let callers = traffic.clients.0 * traffic.callers.0 * usize::from(is_saturating)
             + traffic.greedy_neighbour.0;
@@ -120,31 +168,40 @@ impl Scenario {
     fn estimated_events(&self) -> f64 {
         let (traffic, seconds) = (&self.traffic, self.duration.0.as_secs_f64());
         let per = |span: Duration| seconds / span.as_secs_f64();
-        let duty = traffic.bursts.map_or(1.0, |it| it.length.0.div_duration_f64(it.every.0));
-        let requests = match (traffic.rate, &self.backend) {
-            (Some(rate), _) => rate.0 * duty * seconds,
-            (None, Some(backend)) => {
+        let requests = match &self.backend {
+            _ if traffic.is_open_loop() => traffic.expected_requests(self.duration.0),
+            Some(backend) => {
                 let served = Conditions::total_capacity(backend, Duration::ZERO, self.duration.0);
                 let bucket = self.bucket.as_ref().and_then(|bucket| bucket.rate);
                 served.min(bucket.map_or(f64::MAX, |it| {
                     it.quota() as f64 * per(it.period()) * traffic.clients.0 as f64
                 }))
             }
-            (None, None) => 0.0,
+            None => 0.0,
         };
         // Bursts, restarts and warm-up windows each cost about as much as so many requests.
-        let bursts = traffic.bursts.map_or(0.0, |it| per(it.every.0) * traffic.clients.0 as f64);
+        let periods = [
+            traffic.bursts.map(|it| it.every),
+            traffic.surges.map(|it| it.every),
+            traffic.fan_out.map(|it| it.every),
+        ];
+        let bursts =
+            periods.iter().flatten().map(|it| per(it.0)).sum::<f64>() * traffic.clients.0 as f64;
+        let steps = self.backend.as_ref().map_or(0.0, |it| {
+            it.batching.map_or(0.0, |batching| per(batching.step.0) * it.replicas.0 as f64)
+                + it.autoscale.map_or(0.0, |autoscale| 100.0 * per(autoscale.after.0))
+        });
         let restarts =
             self.store.iter().flat_map(|it| [it.restart_every, it.crash_every]).flatten();
         let stages = self.warmup.iter().flat_map(|it| &it.plan).flat_map(|plan| plan.stages());
         let windows =
             stages.flat_map(|stage| stage.caps()).map(|cap| per(cap.window)).fold(0.0, f64::max);
-        requests + bursts + 100.0 * (windows + restarts.map(|it| per(it.0)).sum::<f64>())
+        requests + bursts + steps + 100.0 * (windows + restarts.map(|it| per(it.0)).sum::<f64>())
     }
 }
 
-fn read(path: &Path) -> Result<String> {
-    ensure!(path.metadata()?.len() <= 1 << 20, "a scenario may be at most 1 MiB");
+pub(super) fn read_text(path: &Path, max_mib: u64) -> Result<String> {
+    ensure!(path.metadata()?.len() <= max_mib << 20, "it may be at most {max_mib} MiB");
     let bytes = std::fs::read(path)?;
     if let [0xff, 0xfe, ..] | [0xfe, 0xff, ..] = bytes[..] {
         bail!("it is UTF-16; save it as UTF-8");

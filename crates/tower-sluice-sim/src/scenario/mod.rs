@@ -1,16 +1,22 @@
 //! Scenario files. docs/simulator.md describes each key.
 
+mod backend;
 pub mod builtin;
 mod load;
+mod trace;
+mod traffic;
 pub mod values;
-
-use std::time::Duration;
 
 use serde::Deserialize;
 use tower_sluice::config::{LeakyBucketConfig, WarmupRoutingConfig};
 
-pub use self::load::{MAX_CALLERS, MAX_REQUESTS};
-use self::values::{Bound, Count, PerSecond, Share, Sigma, Span, Time, Whole, words};
+use self::values::{Bound, Count, Span, Time, Whole, words};
+pub use self::{
+    backend::*,
+    load::{MAX_CALLERS, MAX_REQUESTS},
+    trace::Arrival,
+    traffic::*,
+};
 use crate::measure::Measure;
 
 #[derive(Clone, Debug, Deserialize)]
@@ -32,117 +38,10 @@ pub struct Scenario {
     pub targets: Vec<Target>,
 }
 
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields, default)]
-pub struct Backend {
-    pub workers: Count,
-    pub latency: Span,
-    pub distribution: Distribution,
-    pub sigma: Sigma,
-    pub slow: Option<SlowRequests>,
-    pub path_delay: Time,
-    pub when_busy: WhenBusy,
-    pub rate_limit: Option<RateLimit>,
-    pub refusal_time: Share,
-    pub errors: Share,
-    pub changes: Vec<Change>,
-}
-
-impl Default for Backend {
-    fn default() -> Self {
-        Self {
-            workers: Count(50),
-            latency: Span(Duration::from_millis(20)),
-            distribution: Distribution::LogNormal,
-            sigma: Sigma(0.1),
-            slow: None,
-            path_delay: Time::default(),
-            when_busy: WhenBusy::Queue,
-            rate_limit: None,
-            refusal_time: Share(0.1),
-            errors: Share(0.0),
-            changes: Vec::new(),
-        }
+impl Scenario {
+    pub fn with_algorithm(&self, algorithm: Algorithm) -> Self {
+        Self { limit: Some(Limit { algorithm, ..self.limit.unwrap_or_default() }), ..self.clone() }
     }
-}
-
-words!(Distribution { LogNormal = "log_normal", Exponential = "exponential", Uniform = "uniform" });
-words!(WhenBusy { Queue = "queue", Shed = "shed", Thrash = "thrash", Share = "share", Ignore = "ignore" });
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct SlowRequests {
-    pub share: Share,
-    pub latency: Span,
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct RateLimit {
-    pub rate: PerSecond,
-    pub burst: Count,
-    pub retry_after: Option<Time>,
-}
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Change {
-    pub at: Time,
-    #[serde(default)]
-    pub over: Time,
-    pub workers: Option<Count>,
-    pub latency: Option<Span>,
-    pub errors: Option<Share>,
-    pub hangs: Option<bool>,
-}
-
-#[derive(Clone, Debug, Deserialize)]
-#[serde(deny_unknown_fields, default)]
-pub struct Traffic {
-    pub pattern: Pattern,
-    pub callers: Count,
-    pub rate: Option<PerSecond>,
-    pub bursts: Option<Bursts>,
-    pub cost: Count,
-    pub clients: Count,
-    pub join_every: Time,
-    pub clock_skew: Time,
-    pub skewed: bool,
-    pub greedy_neighbour: Whole,
-    pub timeout: Option<Span>,
-    pub outer_timeout: Option<Span>,
-}
-
-impl Default for Traffic {
-    fn default() -> Self {
-        Self {
-            pattern: Pattern::Saturating,
-            callers: Count(2_500),
-            rate: None,
-            bursts: None,
-            cost: Count(1),
-            clients: Count(1),
-            join_every: Time::default(),
-            clock_skew: Time::default(),
-            skewed: false,
-            greedy_neighbour: Whole(0),
-            timeout: None,
-            outer_timeout: None,
-        }
-    }
-}
-
-words!(Pattern { Saturating = "saturating", Poisson = "poisson", Bursts = "bursts" });
-
-#[derive(Clone, Copy, Debug, Deserialize)]
-#[serde(deny_unknown_fields)]
-pub struct Bursts {
-    pub every: Span,
-    pub length: Span,
-    /// Left out, each burst comes at a random time in its period.
-    pub at: Option<Time>,
-    #[serde(default)]
-    pub weekdays_only: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize)]
@@ -153,15 +52,22 @@ pub struct Limit {
     pub min: Option<Count>,
     pub max: Option<Count>,
     pub queue: Option<Queue>,
+    pub target_rtt: Option<Span>,
+}
+
+impl Limit {
+    pub const DEFAULT_MAX: usize = 2_000;
 }
 
 words!(
     #[derive(Default)]
-    Algorithm { #[default] Auto = "auto", Aimd = "aimd", Vegas = "vegas", Gradient2 = "gradient2", Fixed = "fixed" }
+    Algorithm { #[default] Auto = "auto", Aimd = "aimd", Vegas = "vegas", Gradient2 = "gradient2", Fixed = "fixed", Unlimited = "unlimited" }
 );
 
 impl Algorithm {
-    pub const ADAPTIVE: [Self; 4] = [Self::Auto, Self::Aimd, Self::Vegas, Self::Gradient2];
+    /// The scoreboard's columns.
+    pub const COMPARED: [Self; 5] =
+        [Self::Auto, Self::Unlimited, Self::Aimd, Self::Vegas, Self::Gradient2];
 }
 
 #[derive(Clone, Copy, Debug, Deserialize)]

@@ -38,6 +38,13 @@ pub trait Algorithm: Send + 'static {
     /// A timed request is starting. It counts as in flight already.
     fn on_start(&mut self, _control: &mut Control) {}
 
+    /// A timed request that goes on after its response, as a stream does, has had its
+    /// [first data](Sample::first_data). [`on_finish`](Self::on_finish) follows when it ends.
+    fn on_first_data(&mut self, _sample: &Sample, _control: &mut Control) {}
+
+    /// The time of [`Control::set_timer`] has come, and requests are waiting.
+    fn on_timer(&mut self, _control: &mut Control) {}
+
     /// A request that [was not timed](Control::skip) ended in overload.
     fn on_untimed_overload(&mut self, _retry_after: Option<Duration>, _control: &mut Control) {}
 
@@ -57,7 +64,7 @@ pub trait Algorithm: Send + 'static {
     }
 }
 
-/// One timed request, when it ends.
+/// One timed request, when it ends or has its first data.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Sample {
@@ -69,6 +76,13 @@ pub struct Sample {
     pub rtt: Duration,
     /// The classifier's verdict, or `None` if the request was dropped before it had a response.
     pub outcome: Option<Outcome>,
+    /// The time to the first data of its body, or to the release of its slot if that came sooner.
+    /// `None` if it ended before either, as any request does whose slot is not [held](super::Hold).
+    pub first_data: Option<Duration>,
+    /// How long it has had its slot.
+    pub held: Duration,
+    /// How many requests were in flight when it started, itself included.
+    pub in_flight: usize,
 }
 
 /// What an algorithm saw in one round of measurement. It goes to the layer's histograms.

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::{Reason, Round};
-use crate::clock::LONGEST_SPAN;
+use crate::clock::{LONGEST_SPAN, NEVER};
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Bounds {
@@ -22,6 +22,7 @@ pub struct Control {
     pub(super) bounds: Bounds,
     pub(super) reason: Reason,
     pub(super) paused_until: Duration,
+    pub(super) timer: Duration,
     pub(super) skip: Option<usize>,
     pub(super) round: Option<Round>,
     limit: usize,
@@ -39,6 +40,7 @@ impl Control {
             bounds,
             reason: Reason::Initial,
             paused_until: Duration::ZERO,
+            timer: NEVER,
             skip: None,
             round: None,
             limit: limit.clamp(bounds.min, bounds.max),
@@ -117,6 +119,12 @@ impl Control {
         if until > self.paused_until.max(self.now) {
             (self.paused_until, self.reason) = (until, reason);
         }
+    }
+
+    /// Asks for one call of [`on_timer`](super::Algorithm::on_timer), `delay` from now or as soon
+    /// after that as a request waits. It replaces any earlier request.
+    pub fn set_timer(&mut self, delay: Duration) {
+        self.timer = self.now.saturating_add(delay);
     }
 
     /// Leaves about the next `requests` requests untimed: they read no clock, take no lock, and

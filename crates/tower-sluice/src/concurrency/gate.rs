@@ -3,13 +3,14 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    Algorithm, Control, Reason, Sample, Slot,
+    Algorithm, Control, Reason, Slot,
     control::Bounds,
+    slot::Timing,
     telemetry::{Reported, Telemetry},
 };
 use crate::{
     InvalidSetting, Outcome,
-    clock::{Clock, Stamp},
+    clock::{Clock, NEVER, Stamp},
     error::require,
     sync::{AtomicUsize, Ordering::Relaxed},
     wait::{
@@ -92,33 +93,48 @@ impl ConcurrencyGate {
     fn earliest_start(&self) -> Duration {
         (self.last_start + self.control.spacing()).max(self.control.paused_until)
     }
+
+    /// Brings the control up to date, runs the algorithm, and reports what that changed.
+    fn consult<R>(
+        &mut self,
+        now: Duration,
+        waiting: usize,
+        door: &Door,
+        ask: impl FnOnce(&mut dyn Algorithm, &mut Control) -> R,
+    ) -> R {
+        let Self { control, algorithm, reported, .. } = self;
+        (control.now, control.waiting, control.in_flight) = (now, waiting, door.in_flight());
+        let answer = ask(algorithm.as_mut(), control);
+        reported.catch_up(control);
+        answer
+    }
 }
 
 impl Limiter<ConcurrencyGate> {
-    /// Tells the algorithm of a start. Returns the request's sequence number and start time.
+    /// Tells the algorithm of a start.
     #[cold]
-    pub(super) fn start_timed(&self) -> (u64, Stamp) {
+    pub(super) fn start_timed(&self) -> Timing {
         self.consult(|algorithm, control| {
-            let sequence = control.started;
+            let timing = Timing::start(control);
             control.started += 1;
             self.shared.telemetry.started(control.in_flight);
             algorithm.on_start(control);
-            (sequence, Stamp::of(control.now))
+            timing
         })
     }
 
     #[cold]
-    pub(super) fn finish_timed(
-        &self,
-        sequence: u64,
-        started_at: Stamp,
-        answered_at: Option<Stamp>,
-        outcome: Option<Outcome>,
-    ) {
+    pub(super) fn report_first_data(&self, timing: &mut Timing) {
         self.consult(|algorithm, control| {
-            let started_at = started_at.time();
-            let rtt = answered_at.map_or(control.now, Stamp::time).saturating_sub(started_at);
-            let sample = Sample { sequence, started_at, rtt, outcome };
+            timing.first_data_at = Stamp::of(control.now);
+            algorithm.on_first_data(&timing.sample(control.now, None), control);
+        });
+    }
+
+    #[cold]
+    pub(super) fn finish_timed(&self, timing: &Timing, outcome: Option<Outcome>) {
+        self.consult(|algorithm, control| {
+            let sample = timing.sample(control.now, outcome);
             self.shared.telemetry.finished(&sample, control.in_flight.saturating_sub(1));
             algorithm.on_finish(&sample, control);
         });
@@ -140,14 +156,10 @@ impl Limiter<ConcurrencyGate> {
     fn consult<R>(&self, ask: impl FnOnce(&mut dyn Algorithm, &mut Control) -> R) -> R {
         self.update(|line| {
             let (now, waiting) = (line.now(), line.waiting());
-            let ConcurrencyGate { control, algorithm, reported, .. } = &mut line.gate;
-            (control.now, control.waiting) = (now, waiting);
-            control.in_flight = self.door.in_flight();
-            let answer = ask(algorithm.as_mut(), control);
-            if let Some(skip) = control.skip.take() {
+            let answer = line.gate.consult(now, waiting, &self.door, ask);
+            if let Some(skip) = line.gate.control.skip.take() {
                 self.shared.skip.store(skip, Relaxed);
             }
-            reported.catch_up(control);
             answer
         })
     }
@@ -199,6 +211,15 @@ impl Gate for ConcurrencyGate {
         }
         let has_room = (door.in_flight() as u64 + ahead.requests) < self.control.limit() as u64;
         if has_room { NextSlot::Now } else { NextSlot::Unknown }
+    }
+
+    fn tick(&mut self, now: Duration, waiting: usize, door: &Door) -> Duration {
+        if self.control.timer <= now {
+            self.control.timer = NEVER;
+            self.consult(now, waiting, door, |algorithm, control| algorithm.on_timer(control));
+        }
+        // A timer that is set for now must not fire again before time has moved.
+        self.control.timer.max(now + Duration::from_nanos(1))
     }
 
     fn admit(&mut self, now: Duration, _cost: u64, door: &Door) {

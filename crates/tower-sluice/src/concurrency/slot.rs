@@ -1,8 +1,8 @@
 //! The guard of one request in flight.
 
-use std::{mem, sync::Arc};
+use std::{mem, sync::Arc, time::Duration};
 
-use super::gate::ConcurrencyGate;
+use super::{Control, Sample, gate::ConcurrencyGate};
 use crate::{Outcome, clock::Stamp, macros::debug_fields, wait::Limiter};
 
 /// One request's place under the limit. Dropping it frees the place.
@@ -45,9 +45,48 @@ impl Drop for Place {
 #[repr(u64)] // Whole words, for the same reason as `Stamp`.
 enum Report {
     Untimed,
-    Timed { sequence: u64, started_at: Stamp },
-    Answered { sequence: u64, started_at: Stamp, answered_at: Stamp },
+    Timed(Timing),
     Done,
+}
+
+/// The events of a timed request. One that has not happened is at [`Stamp::NEVER`].
+#[derive(Clone, Copy)]
+pub(super) struct Timing {
+    sequence: u64,
+    in_flight: usize,
+    started_at: Stamp,
+    /// Only a success is noted here. Any other response ends the timing.
+    succeeded_at: Stamp,
+    pub(super) first_data_at: Stamp,
+    released_at: Stamp,
+}
+
+impl Timing {
+    pub(super) fn start(control: &Control) -> Self {
+        Self {
+            sequence: control.started,
+            in_flight: control.in_flight,
+            started_at: Stamp::of(control.now),
+            succeeded_at: Stamp::NEVER,
+            first_data_at: Stamp::NEVER,
+            released_at: Stamp::NEVER,
+        }
+    }
+
+    /// With no `outcome`, a request that has had a successful response is a success.
+    pub(super) fn sample(&self, now: Duration, outcome: Option<Outcome>) -> Sample {
+        let started_at = self.started_at.time();
+        let until = |event: Stamp| event.time().min(now).saturating_sub(started_at);
+        Sample {
+            sequence: self.sequence,
+            started_at,
+            rtt: until(self.succeeded_at),
+            outcome: outcome.or((self.succeeded_at != Stamp::NEVER).then_some(Outcome::Success)),
+            first_data: (self.first_data_at != Stamp::NEVER).then(|| until(self.first_data_at)),
+            held: until(self.released_at),
+            in_flight: self.in_flight,
+        }
+    }
 }
 
 impl Slot {
@@ -59,8 +98,8 @@ impl Slot {
         if place.limiter.shared.take_skip() {
             return Self { place, report: Report::Untimed };
         }
-        let (sequence, started_at) = place.limiter.start_timed();
-        Self { place, report: Report::Timed { sequence, started_at } }
+        let report = Report::Timed(place.limiter.start_timed());
+        Self { place, report }
     }
 
     /// Frees the place, and reports `outcome` unless a failure has been reported already.
@@ -69,9 +108,26 @@ impl Slot {
         self.report(Some(outcome));
     }
 
+    /// Reports that the first data of a stream has come. Only the first call counts.
+    ///
+    /// A server may send its headers before it queues a request, so this is the time that shows
+    /// a queue. It also lets the algorithm learn from a stream long before that ends.
+    #[inline]
+    pub fn first_data(&mut self) {
+        if let Report::Timed(timing) = &mut self.report
+            && timing.first_data_at == Stamp::NEVER
+        {
+            self.place.limiter.report_first_data(timing);
+        }
+    }
+
     /// Frees the place now, and leaves the outcome open.
     #[inline]
     pub fn release(&mut self) {
+        self.first_data();
+        if let Report::Timed(timing) = &mut self.report {
+            timing.released_at = timing.released_at.min(Stamp::of(self.place.limiter.now()));
+        }
         self.place.free();
     }
 
@@ -80,29 +136,20 @@ impl Slot {
     pub(super) fn answer(&mut self, outcome: Outcome) {
         if outcome != Outcome::Success {
             self.report(Some(outcome));
-        } else if let Report::Timed { sequence, started_at } = self.report {
-            let answered_at = Stamp::of(self.place.limiter.now());
-            self.report = Report::Answered { sequence, started_at, answered_at };
+        } else if let Report::Timed(timing) = &mut self.report {
+            timing.succeeded_at = Stamp::of(self.place.limiter.now());
         }
     }
 
     #[inline]
     fn report(&mut self, outcome: Option<Outcome>) {
         let limiter = &*self.place.limiter;
-        match mem::replace(&mut self.report, Report::Done) {
-            Report::Timed { sequence, started_at } => {
-                limiter.finish_timed(sequence, started_at, None, outcome)
+        match (mem::replace(&mut self.report, Report::Done), outcome) {
+            (Report::Timed(timing), _) => limiter.finish_timed(&timing, outcome),
+            (Report::Untimed, Some(Outcome::Overload { retry_after })) => {
+                limiter.untimed_overload(retry_after);
             }
-            Report::Answered { sequence, started_at, answered_at } => {
-                let outcome = outcome.or(Some(Outcome::Success));
-                limiter.finish_timed(sequence, started_at, Some(answered_at), outcome);
-            }
-            Report::Untimed => {
-                if let Some(Outcome::Overload { retry_after }) = outcome {
-                    limiter.untimed_overload(retry_after);
-                }
-            }
-            Report::Done => {}
+            _ => {}
         }
     }
 }
@@ -110,7 +157,7 @@ impl Slot {
 impl Drop for Slot {
     #[inline]
     fn drop(&mut self) {
-        if let Report::Timed { .. } | Report::Answered { .. } = self.report {
+        if let Report::Timed(_) = self.report {
             self.report(None);
         }
     }
@@ -118,7 +165,8 @@ impl Drop for Slot {
 
 /// Decides how long a request keeps its [`Slot`] after its response of type `T` has come.
 ///
-/// Implement it to hand the slot to a stream of your own.
+/// Implement it to hand the slot to a stream of your own, and call [`Slot::first_data`] when the
+/// first item arrives.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` can't hold a slot in a response of type `{T}`",
     note = "`BodyHold` takes an `http::Response`, or with the feature `reqwest` a `reqwest::Response`"

@@ -26,8 +26,9 @@ use crate::{
 
 /// A [`Hold`] that passes the slot to the response body, as a [`HeldBody`].
 ///
-/// The round-trip time stays the time to the headers. A body that is cut off by a timeout or a
-/// reset counts as overload, and so does a gRPC status in its trailers.
+/// The default algorithm then goes by the time to the body's first data, so read it promptly. A
+/// body that is cut off by a timeout or a reset counts as overload, and so does a gRPC status in
+/// its trailers.
 ///
 /// ```
 /// use std::time::Duration;
@@ -110,7 +111,9 @@ impl<B: Body<Error: 'static>> Body for HeldBody<B> {
         let mut this = self.project();
         let frame = ready!(this.inner.as_mut().poll_frame(cx));
         match &frame {
-            Some(Ok(frame)) if frame.is_data() && !this.inner.is_end_stream() => {}
+            Some(Ok(frame)) if frame.is_data() && !this.inner.is_end_stream() => {
+                this.custody.first_data()
+            }
             Some(Ok(frame)) => this.custody.finish(judge_last(frame)),
             Some(Err(error)) => this.custody.finish(judge_error(error)),
             None => this.custody.finish(Outcome::Success),
@@ -164,6 +167,14 @@ impl Custody {
             waker.wake();
         }
         Self::Timed { slot, _timer: timer }
+    }
+
+    fn first_data(&mut self) {
+        match self {
+            Self::Own(slot) => slot.first_data(),
+            Self::Timed { slot, .. } => slot.0.lock().iter_mut().for_each(Slot::first_data),
+            Self::Over => {}
+        }
     }
 
     fn finish(&mut self, outcome: Outcome) {

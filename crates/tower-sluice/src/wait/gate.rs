@@ -7,6 +7,7 @@ use std::{
 };
 
 use super::{Door, Limiter, Line, LineMetrics, Scope};
+use crate::clock::NEVER;
 
 /// Some requests, and their total cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -103,6 +104,11 @@ pub(crate) trait Gate: Send + Sized + 'static {
 
     /// When a request may leave, if `ahead` leaves before it.
     fn next_slot(&mut self, now: Duration, ahead: Demand, door: &Door) -> NextSlot;
+
+    /// Lets the gate act on the time while requests wait. Returns when to do that again.
+    fn tick(&mut self, _now: Duration, _waiting: usize, _door: &Door) -> Duration {
+        NEVER
+    }
 
     /// Charges a request that leaves now, whether or not its slot has come.
     fn admit(&mut self, now: Duration, cost: u64, door: &Door);

@@ -80,6 +80,7 @@ impl<G: Gate> Line<G> {
     }
 
     fn move_up(&mut self, door: &Door) -> Duration {
+        let next_tick = self.gate.tick(self.now, self.list.len(), door);
         let next_slot = loop {
             self.promote_primed();
             let next_slot = self.offer_turns(door);
@@ -103,6 +104,7 @@ impl<G: Gate> Line<G> {
             .unwrap_or(NEVER)
             .min(next_expiry.unwrap_or(NEVER))
             .min(next_sweep.unwrap_or(NEVER))
+            .min(next_tick)
     }
 
     /// Wakes a waiter, which must answer by polling or lose its turn.
