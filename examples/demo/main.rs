@@ -44,6 +44,11 @@ async fn main() -> Result<(), BoxError> {
     table.push(run("4 workers, 20 ms", "bare", small, client()).await?);
     table.push(run("4 workers, 20 ms", "adaptive limit", small, limit.layer(client())).await?);
 
+    let swinging = Behaviour::Swinging { middle: Duration::from_millis(10), period: RUN / 2 };
+    let limit = AdaptiveConcurrencyLimitLayer::builder().name("swinging").http().build()?;
+    table.push(run("swings, 5 to 20 ms", "bare", swinging, client()).await?);
+    table.push(run("swings, 5 to 20 ms", "adaptive limit", swinging, limit.layer(client())).await?);
+
     let strict = Behaviour::RateLimit {
         per_second: 200.0,
         burst: 10.0,

@@ -1,6 +1,7 @@
 //! axum servers on loopback that count what they see.
 
 use std::{
+    f64::consts::TAU,
     ops::Range,
     sync::{Arc, Mutex},
     time::Duration,
@@ -21,6 +22,11 @@ pub enum Behaviour {
     Workers { workers: usize, service_time: Duration },
     /// A token bucket, and 429 when it is empty.
     RateLimit { per_second: f64, burst: f64, service_time: Duration },
+    /// Any number at once, but their time swings between half and twice `middle` in each `period`.
+    Swinging { middle: Duration, period: Duration },
+    /// Each request keeps one of the server's own threads busy.
+    #[allow(dead_code, reason = "only the benchmarks use it")]
+    CpuBound { work: Duration },
 }
 
 #[derive(Clone, Default)]
@@ -44,6 +50,7 @@ impl Counts {
 
 struct Shared {
     behaviour: Behaviour,
+    started: Instant,
     workers: Semaphore,
     tokens: Mutex<(f64, Instant)>,
     counts: Mutex<Counts>,
@@ -71,9 +78,11 @@ impl Server {
         let (workers, tokens) = match behaviour {
             Behaviour::Workers { workers, .. } => (workers, 0.0),
             Behaviour::RateLimit { burst, .. } => (0, burst),
+            Behaviour::Swinging { .. } | Behaviour::CpuBound { .. } => (0, 0.0),
         };
         let shared = Arc::new(Shared {
             behaviour,
+            started: Instant::now(),
             workers: Semaphore::new(workers),
             tokens: Mutex::new((tokens, Instant::now())),
             counts: Mutex::default(),
@@ -104,6 +113,11 @@ async fn serve(State(server): State<Arc<Shared>>) -> StatusCode {
             }
             sleep(service_time).await;
         }
+        Behaviour::Swinging { middle, period } => {
+            let swing = (TAU * (arrived - server.started).div_duration_f64(period)).sin();
+            sleep(middle.mul_f64(swing.exp2())).await;
+        }
+        Behaviour::CpuBound { work } => while arrived.elapsed() < work {},
     }
     server.counts.lock().unwrap().served.push((arrived, arrived.elapsed()));
     StatusCode::OK

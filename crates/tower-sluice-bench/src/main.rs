@@ -18,7 +18,7 @@ struct Cli {
 enum Command {
     /// What a call, a release and a waiter cost.
     Speed(speed::Options),
-    /// Adaptive limits against axum backends on loopback.
+    /// Adaptive limits against axum and nginx on loopback. It needs nginx on the PATH.
     Sockets(sockets::Options),
     /// The full stack under random faults. It fails if a request is lost or memory grows.
     Soak(soak::Options),

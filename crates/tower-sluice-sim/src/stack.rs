@@ -11,7 +11,7 @@ use tower::{
 };
 use tower_sluice::{
     AdaptiveConcurrencyLimitLayer, InvalidSetting, LeakyBucketLayer, Outcome, WarmupRoutingLayer,
-    concurrency::{self, Aimd, Fixed},
+    concurrency::{self, Aimd, Auto, Fixed},
     leaky_bucket, warmup,
 };
 
@@ -84,7 +84,10 @@ fn limited(
         builder = builder.initial_concurrency(initial.0);
     }
     builder = match spec.algorithm {
-        Algorithm::Auto | Algorithm::Unlimited => builder, // TARGET
+        Algorithm::Auto | Algorithm::Unlimited => match spec.target_rtt {
+            Some(target) => builder.algorithm(Auto::default().target_rtt(target.0)),
+            None => builder,
+        },
         Algorithm::Aimd => builder.algorithm(Aimd::default()),
         Algorithm::Vegas => builder.algorithm(Windowed::<Vegas>::default()),
         Algorithm::Gradient2 => builder.algorithm(Windowed::<Gradient2>::default()),

@@ -239,15 +239,16 @@ impl Backend {
         if self.busy_share(&now) >= 0.9 {
             lock(&self.state).counts.busy_at.get_or_insert_with(engine::now);
         }
-        let slowdown = match self.spec.when_busy {
-            WhenBusy::Thrash => 1.0 + replica.queued.get() as f64 / (2.0 * now.workers),
-            WhenBusy::Share => (replica.serving.get() as f64 / now.workers).max(1.0),
-            _ => 1.0,
-        };
-        let mut work = now.draw(&self.spec, size, rng) * slowdown * replica.slowness;
+        let slowdown = replica.slowness
+            * match self.spec.when_busy {
+                WhenBusy::Thrash => 1.0 + replica.queued.get() as f64 / (2.0 * now.workers),
+                WhenBusy::Share => (replica.serving.get() as f64 / now.workers).max(1.0),
+                _ => 1.0,
+            };
+        let mut work = now.draw(&self.spec, size, rng) * slowdown;
         report(Progress::Started);
         if let Some(stream) = self.spec.stream {
-            let first = work.min(stream.first_data.0 * now.mean_latency());
+            let first = work.min(stream.first_data.0 * now.mean_latency() * slowdown);
             self.spend(replica, first).await;
             report(Progress::FirstData);
             work -= first;

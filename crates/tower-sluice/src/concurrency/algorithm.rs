@@ -109,13 +109,13 @@ pub enum Reason {
     Initial,
     /// The limit was in use and the backend kept up, so it rose.
     Growth,
-    /// Round trips got slower.
+    /// Round trips got slower. For [`Auto`](super::Auto): more requests in flight only queue.
     Latency,
     /// The backend refused or failed requests.
     Overload,
     /// Callers gave up on requests that were in flight, as an outer timeout does.
     Cancellations,
-    /// A short dip to measure the unloaded backend, or the return from one.
+    /// A short dip, to test whether fewer requests in flight are faster.
     Probe,
     /// The backend asked for a pause.
     RetryAfter,
@@ -123,10 +123,17 @@ pub enum Reason {
     Bounds,
     /// A reason of your own algorithm, as it should appear in the metric's label.
     Other(&'static str),
+    /// The backend refuses requests that come too fast, so they are spaced.
+    RateLimit,
+    /// Requests that go unanswered had every slot, so more were let through.
+    NoAnswer,
+    /// Round trips were slower than the [target](super::Auto::target_rtt), and fewer requests in
+    /// flight are faster.
+    TargetRtt,
 }
 
 impl Reason {
-    pub(super) const BUILT_IN: [Self; 8] = [
+    pub(super) const BUILT_IN: [Self; 11] = [
         Self::Initial,
         Self::Growth,
         Self::Latency,
@@ -135,6 +142,9 @@ impl Reason {
         Self::Probe,
         Self::RetryAfter,
         Self::Bounds,
+        Self::RateLimit,
+        Self::NoAnswer,
+        Self::TargetRtt,
     ];
 
     /// The value of the `reason` label in metrics.
@@ -148,6 +158,9 @@ impl Reason {
             Self::Probe => "probe",
             Self::RetryAfter => "retry_after",
             Self::Bounds => "bounds",
+            Self::RateLimit => "rate_limit",
+            Self::NoAnswer => "no_answer",
+            Self::TargetRtt => "target_rtt",
             Self::Other(reason) => reason,
         }
     }

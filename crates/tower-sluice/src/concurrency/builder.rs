@@ -114,7 +114,7 @@ impl<M, C, H> Builder<M, C, H> {
 
     /// The wall time at `build()`, in place of the system's. It moves on with tokio's clock.
     ///
-    /// [`Auto`] schedules its probes by it, so a test that must repeat exactly should set it.
+    /// [`Auto`] times its experiments by it, so a test that must repeat exactly should set it.
     pub fn wall_time(mut self, time: SystemTime) -> Self {
         self.settings.wall_time = Some(time);
         self

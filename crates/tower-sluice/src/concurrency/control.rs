@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Reason, Round};
+use super::{Evidence, Reason, Round};
 use crate::clock::{LONGEST_SPAN, NEVER};
 
 #[derive(Clone, Copy, Debug)]
@@ -21,6 +21,7 @@ pub struct Control {
     pub(super) started: u64,
     pub(super) bounds: Bounds,
     pub(super) reason: Reason,
+    pub(super) evidence: Option<Evidence>,
     pub(super) paused_until: Duration,
     pub(super) timer: Duration,
     pub(super) skip: Option<usize>,
@@ -39,6 +40,7 @@ impl Control {
             started: 0,
             bounds,
             reason: Reason::Initial,
+            evidence: None,
             paused_until: Duration::ZERO,
             timer: NEVER,
             skip: None,
@@ -119,6 +121,11 @@ impl Control {
         if until > self.paused_until.max(self.now) {
             (self.paused_until, self.reason) = (until, reason);
         }
+    }
+
+    /// Sets what the [snapshot](super::Snapshot::evidence) gives as the grounds for the limit.
+    pub fn set_evidence(&mut self, evidence: Option<Evidence>) {
+        self.evidence = evidence;
     }
 
     /// Asks for one call of [`on_timer`](super::Algorithm::on_timer), `delay` from now or as soon

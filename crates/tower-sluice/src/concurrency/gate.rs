@@ -1,6 +1,10 @@
 //! The shell around an algorithm: it enforces the limit, and reports what the algorithm does.
 
-use std::{sync::Arc, time::Duration};
+use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
+    sync::Arc,
+    time::Duration,
+};
 
 use super::{
     Algorithm, Control, Reason, Slot,
@@ -216,7 +220,13 @@ impl Gate for ConcurrencyGate {
     fn tick(&mut self, now: Duration, waiting: usize, door: &Door) -> Duration {
         if self.control.timer <= now {
             self.control.timer = NEVER;
-            self.consult(now, waiting, door, |algorithm, control| algorithm.on_timer(control));
+            // This may run in tokio's timer or in a drop, where a panic would strand the waiters.
+            let on_timer = |algorithm: &mut dyn Algorithm, control: &mut Control| {
+                catch_unwind(AssertUnwindSafe(|| algorithm.on_timer(control)))
+            };
+            if self.consult(now, waiting, door, on_timer).is_err() {
+                tracing::error!("the algorithm panicked in `on_timer`");
+            }
         }
         // A timer that is set for now must not fire again before time has moved.
         self.control.timer.max(now + Duration::from_nanos(1))

@@ -2,7 +2,7 @@
 
 use std::{fmt::Display, sync::Arc, time::Duration};
 
-use super::{Reason, control::Bounds, gate::ConcurrencyGate};
+use super::{Evidence, Reason, control::Bounds, gate::ConcurrencyGate};
 use crate::{
     InvalidSetting,
     macros::debug_fields,
@@ -31,6 +31,9 @@ pub struct Snapshot {
     pub waiting: usize,
     /// Why the limit, the spacing or the pause last changed.
     pub reason: Reason,
+    /// What the algorithm has seen that makes it hold requests back. `None` if it has no such
+    /// grounds, and raises the limit as far as demand needs.
+    pub evidence: Option<Evidence>,
     /// The least time between two starts; zero unless the algorithm spaces requests.
     pub spacing: Duration,
     /// What is left of a pause that the backend asked for.
@@ -83,6 +86,7 @@ fn snapshot(limiter: &Limiter<ConcurrencyGate>) -> Snapshot {
             in_flight: limiter.door.in_flight(),
             waiting: line.waiting(),
             reason: control.reason,
+            evidence: control.evidence,
             spacing: control.spacing(),
             paused_for: control.paused_until.saturating_sub(line.now()),
         }

@@ -23,6 +23,7 @@ mod algorithm;
 mod auto;
 mod builder;
 mod control;
+mod evidence;
 mod fixed;
 mod future;
 mod gate;
@@ -38,6 +39,7 @@ pub use self::{
     auto::Auto,
     builder::Builder,
     control::Control,
+    evidence::{Evidence, Observation},
     fixed::Fixed,
     future::{QueueFuture, ResponseFuture},
     handle::{Handle, Snapshot},

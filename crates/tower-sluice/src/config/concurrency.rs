@@ -40,6 +40,8 @@ table! {
         pub concurrency: usize,
         /// For `auto`: the longest pause that a response can cause.
         pub max_pause: Duration,
+        /// For `auto`: the mean RTT to give up goodput for.
+        pub target_rtt: Duration,
         /// For `aimd`: the share of the limit that a cut keeps.
         pub decrease_ratio: f64,
         /// For `aimd`: the weight of the newest window.
@@ -72,6 +74,7 @@ impl AdaptiveConcurrencyLimitConfig {
         let own_keys = [
             ("concurrency", AlgorithmKind::Fixed, self.concurrency.is_some()),
             ("max_pause", AlgorithmKind::Auto, self.max_pause.is_some()),
+            ("target_rtt", AlgorithmKind::Auto, self.target_rtt.is_some()),
             ("decrease_ratio", AlgorithmKind::Aimd, self.decrease_ratio.is_some()),
             ("ewma_alpha", AlgorithmKind::Aimd, self.ewma_alpha.is_some()),
             ("rtt_deviation_scale", AlgorithmKind::Aimd, self.rtt_deviation_scale.is_some()),
@@ -97,7 +100,8 @@ impl<M, C, H> Builder<M, C, H> {
         self = match config.algorithm_kind()? {
             None => self,
             Some(AlgorithmKind::Auto) => {
-                self.algorithm(set(Auto::default(), config.max_pause, Auto::max_pause))
+                let auto = set(Auto::default(), config.max_pause, Auto::max_pause);
+                self.algorithm(set(auto, config.target_rtt, Auto::target_rtt))
             }
             Some(AlgorithmKind::Fixed) => {
                 let missing = || {

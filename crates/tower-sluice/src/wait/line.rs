@@ -194,6 +194,8 @@ impl<G: Gate> Line<G> {
             return Err(Rejected::new(RejectReason::CostTooHigh, None));
         }
 
+        // With no room to wait, this is the only time that the gate sees a request held back.
+        self.gate.tick(self.now, self.list.len() + 1, door);
         let slot = self.slot_after(self.list.total(), door);
         let excess = slot.time().filter(|&time| time > expires).map(|time| time - expires);
         let offered = self.list.offered().requests as usize;

@@ -2,6 +2,7 @@
 
 mod aimd;
 mod auto;
+mod auto_long_requests;
 mod bucket;
 mod bucket_changes;
 mod concurrency;

@@ -1,154 +1,134 @@
-//! Telling overload from errors that happen at any load, and remembering where it began.
+//! Telling overload from the errors that a backend has at any load.
 
-use super::SIGNIFICANT;
-
-/// Until more is known, the background is taken to be one failure in this many requests.
-const PRIOR_REQUESTS: f64 = 20.0;
-const MEMORY_IN_REQUESTS: f64 = 5_000.0;
-
-/// Up to this share is believed when it is seen. More has to survive a probe that lowers the load.
+/// Up to this share of failures is taken for background when it is seen. More has to be shown not
+/// to depend on load.
 const USUAL_BACKGROUND: f64 = 0.06;
-/// One request too many gets at least one refusal per RTT, so far fewer are not from overload.
-const TOLERATED_FAILURES: f64 = 0.2;
-/// A backend that fails more than this is in trouble, whatever the cause.
-const MAX_BACKGROUND: f64 = 0.5;
+const MEMORY_IN_REQUESTS: f64 = 2_000.0;
+/// Failures add up to an alarm only while they are this many times the background, within bounds.
+const TOLERANCE: f64 = 2.5;
+const TOLERATED: (f64, f64) = (0.03, 0.65);
+/// The most excess failures that chance is allowed.
+const MAX_EXCESS: f64 = 8.0;
 
-/// Cuts to this part of what was succeeding should leave no overload.
-const FRUITLESS_CUTS: f64 = 0.85;
-
-/// After an overload, the limit that caused it is tried again only when there have been this many
-/// successes for each failure. That bounds the share of requests that probing gets refused.
-const SUCCESSES_PER_FAILURE: u64 = 100;
-/// But it is tried after this many RTTs at the latest, and this many at the earliest.
-const HOLD_IN_RTTS: (f64, f64) = (30.0, 300.0);
-
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Tally {
-    pub(super) requests: u64,
-    pub(super) failures: u64,
+/// How readily failures are taken for overload.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Wariness {
+    /// Nothing speaks for overload, so it takes a run that chance can't explain.
+    Relaxed,
+    /// There has been overload of late.
+    Wary,
+    /// The same, and requests are so few that each refusal is a noticeable share.
+    Frugal,
+    /// Nothing succeeds, so each failure counts.
+    Certain,
 }
 
-impl Tally {
-    fn plus(self, other: Self) -> Self {
-        Self { requests: self.requests + other.requests, failures: self.failures + other.failures }
-    }
-
-    fn share(self) -> f64 {
-        self.failures as f64 / self.requests.max(1) as f64
-    }
-
-    /// Whether chance can't explain this many failures, at a rate of `share`.
-    fn exceeds(self, share: f64) -> bool {
-        let expected = share * self.requests as f64;
-        self.failures as f64 > expected + SIGNIFICANT * (expected * (1.0 - share)).sqrt() + 1.5
-    }
+/// Failures that came too close together for chance.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Run {
+    pub(super) failures: f64,
+    /// The fewest others that were in flight when one of them started.
+    pub(super) others_in_flight: usize,
 }
 
-/// The failures seen while the backend was known not to be overloaded.
 #[derive(Clone, Debug, Default)]
-pub(super) struct Background {
+pub(super) struct Failures {
+    /// The requests outside overload, and the failures among them.
     requests: f64,
-    failures: f64,
-    /// A share above the usual that a probe has shown not to depend on load.
+    background: f64,
+    /// A share above the usual that cuts have failed to lower.
     proven: f64,
-    /// The rounds in a row that failed too often, but were each too small to be sure.
-    suspect: Tally,
+    /// Each failure adds one, and each success takes off a little. At zero, the run was chance.
+    excess: f64,
+    run: Option<Run>,
+    run_requests: f64,
 }
 
-impl Background {
-    pub(super) fn learn(&mut self, tally: Tally) {
-        let expected = self.failures / self.requests.max(1.0) * tally.requests as f64;
-        if (tally.failures as f64) < expected - SIGNIFICANT * expected.sqrt() {
-            *self = Self::default();
+impl Failures {
+    /// Takes `share` to be the background, as cuts have not lowered it.
+    pub(super) fn accept(&mut self, share: f64) {
+        let requests = MEMORY_IN_REQUESTS / 10.0;
+        *self = Self { requests, background: share * requests, proven: share, ..Self::default() };
+    }
+
+    fn share(&self) -> f64 {
+        (self.background / (self.requests + 20.0)).min(self.proven.max(USUAL_BACKGROUND))
+    }
+
+    /// `is_calm` says that the load is below any that has caused overload.
+    pub(super) fn on_success(&mut self, wariness: Wariness, is_calm: bool) {
+        let mut tolerated = (TOLERANCE * self.share()).clamp(TOLERATED.0, TOLERATED.1);
+        if wariness == Wariness::Relaxed {
+            // The first requests can't tell the background yet.
+            tolerated = tolerated.max(USUAL_BACKGROUND).max(6.0 / (self.requests + 30.0));
         }
-        let kept = (MEMORY_IN_REQUESTS / self.requests).min(1.0);
-        self.requests = kept * self.requests + tally.requests as f64;
-        self.failures = kept * self.failures + tally.failures as f64;
-    }
-
-    /// A probe is there to measure the background, and only an extreme share ends it.
-    pub(super) fn is_exceeded(&self, tally: Tally, window: f64, is_probing: bool) -> bool {
-        if is_probing {
-            return tally.exceeds(MAX_BACKGROUND);
+        self.excess = (self.excess - tolerated / (1.0 - tolerated)).max(0.0);
+        self.run_requests += 1.0;
+        if self.excess == 0.0 {
+            let (requests, run) = (std::mem::take(&mut self.run_requests), self.run.take());
+            if is_calm {
+                let kept = (MEMORY_IN_REQUESTS / self.requests).min(1.0);
+                self.requests = kept * self.requests + requests;
+                self.background = kept * self.background + run.map_or(0.0, |it| it.failures);
+            }
         }
-        let tolerated = if window < 1.0 { 0.0 } else { TOLERATED_FAILURES / window };
-        let share = self.upper_bound().max(tolerated.min(USUAL_BACKGROUND));
-        tally.exceeds(share) || tally.plus(self.suspect).exceeds(share)
     }
 
-    /// Carries a round's evidence over to the next, unless it was acted on.
-    pub(super) fn end_round(&mut self, tally: Tally, was_acted_on: bool) {
-        let total = tally.plus(self.suspect);
-        let is_suspect = !was_acted_on && total.share() > 1.5 * self.upper_bound();
-        self.suspect = if is_suspect { total } else { Tally::default() };
-    }
+    /// Returns the run that this failure belongs to, if that now counts as overload.
+    pub(super) fn on_failure(
+        &mut self,
+        others_in_flight: usize,
+        wariness: Wariness,
+    ) -> Option<Run> {
+        let has_background = self.share() > 0.01;
+        let run = self.run.get_or_insert(Run { failures: 0.0, others_in_flight });
+        run.failures += 1.0;
+        // Background failures come with any number in flight, so the fewest would say nothing.
+        run.others_in_flight = if has_background {
+            others_in_flight
+        } else {
+            run.others_in_flight.min(others_in_flight)
+        };
+        self.excess += 1.0;
+        self.run_requests += 1.0;
 
-    /// Whether failures were as frequent in a probe as `before` it, and so aren't caused by load.
-    /// If so, what was known is dropped.
-    pub(super) fn explains(&mut self, before: Tally, probe: Tally) -> bool {
-        let is_same = probe.exceeds(self.upper_bound() / 2.0)
-            && probe.share() <= MAX_BACKGROUND
-            && probe.share() >= 0.4 * before.share();
-        if is_same {
-            *self = Self { proven: probe.share(), ..Self::default() };
+        let by_chance = MAX_EXCESS * self.share() / USUAL_BACKGROUND;
+        let allowed = match wariness {
+            Wariness::Relaxed => MAX_EXCESS,
+            Wariness::Wary => 2.0 + by_chance,
+            Wariness::Frugal => 1.0 + by_chance,
+            Wariness::Certain => 0.0,
+        };
+        // A backend that has hardly answered yet gets less benefit of the doubt.
+        if self.excess.round() < allowed.min(MAX_EXCESS).min(3.0 + self.requests / 4.0).round() {
+            return None;
         }
-        is_same
-    }
-
-    fn upper_bound(&self) -> f64 {
-        let failures = self.failures + self.failures.sqrt() + 1.0;
-        (failures / (self.requests + PRIOR_REQUESTS)).min(USUAL_BACKGROUND.max(1.2 * self.proven))
+        (self.excess, self.run_requests) = (0.0, 0.0);
+        self.run.take()
     }
 }
 
-/// A run of overloaded rounds, with no free growth between them.
-#[derive(Clone, Copy, Debug, Default)]
+/// A series of cuts that have not ended the failures.
+#[derive(Clone, Copy, Debug)]
 pub(super) struct Streak {
-    /// The window at its start.
-    pub(super) from: f64,
-    pub(super) tally: Tally,
+    first_rate: f64,
+    /// The requests and failures at about that rate, and those well below it.
+    early: (f64, f64),
+    late: (f64, f64),
 }
 
 impl Streak {
-    pub(super) fn add(&mut self, window: f64, tally: Tally) {
-        *self = Self { from: self.from.max(window), tally: self.tally.plus(tally) };
+    pub(super) fn from(first_rate: f64) -> Self {
+        Self { first_rate, early: (0.0, 0.0), late: (0.0, 0.0) }
     }
 
-    /// Whether the cuts down to `window` should have ended these failures, had load caused them.
-    pub(super) fn looks_like_background(&self, window: f64) -> bool {
-        let share = self.tally.share();
-        share < MAX_BACKGROUND && window < FRUITLESS_CUTS * (1.0 - share) * self.from
-    }
-}
-
-/// The window at which overload last began.
-#[derive(Clone, Debug, Default)]
-pub(super) struct Ceiling {
-    /// The highest window below it.
-    safe: f64,
-    /// The successes still to come before the window may pass it.
-    hold: u64,
-}
-
-impl Ceiling {
-    pub(super) fn hit(&mut self, window: f64, failures: u64) {
-        self.safe =
-            if window >= 1.5 { (window.round() - 1.0).min(0.99 * window) } else { 0.93 * window };
-        let [least, most] =
-            [HOLD_IN_RTTS.0, HOLD_IN_RTTS.1].map(|rtts| (rtts * window.max(1.0)) as u64);
-        self.hold = (self.hold + failures * SUCCESSES_PER_FAILURE).clamp(least, most);
-    }
-
-    pub(super) fn scale(&mut self, factor: f64) {
-        self.safe *= factor;
-    }
-
-    pub(super) fn note_success(&mut self) {
-        self.hold = self.hold.saturating_sub(1);
-    }
-
-    /// Where a window may go that would grow from `now` to `wanted`.
-    pub(super) fn restrain(&self, now: f64, wanted: f64) -> f64 {
-        if self.hold > 0 { wanted.min(self.safe).max(now) } else { wanted }
+    /// Takes the requests and failures at `rate`. Returns the share that fails whatever the load,
+    /// once a third less load has not halved it. A backend that fails half has some other trouble.
+    pub(super) fn add(&mut self, rate: f64, requests: f64, failures: f64) -> Option<f64> {
+        let tally = if rate > 0.8 * self.first_rate { &mut self.early } else { &mut self.late };
+        *tally = (tally.0 + requests, tally.1 + failures);
+        let [early, late] = [self.early, self.late].map(|(requests, failures)| failures / requests);
+        let is_tested = rate < self.first_rate * 2.0 / 3.0 && self.late.1 >= MAX_EXCESS;
+        (is_tested && (early / 2.0..0.5).contains(&late)).then_some(late)
     }
 }

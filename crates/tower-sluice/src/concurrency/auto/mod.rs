@@ -1,151 +1,137 @@
-//! The default controller. This file cuts traffic into rounds, and `phases` acts on each.
+//! The default controller. The manual's page on it explains the rules.
+//!
+//! Two parts each propose a bound, and the lower one holds: `capacity` goes by the delay that
+//! `rounds` measures, and `overload` by failures. This file feeds them, and applies the result.
 
-mod baseline;
-mod cohort;
-mod descent;
+mod alignment;
+mod backlog;
+mod capacity;
+mod ceiling;
 mod failures;
-mod phases;
-mod probe;
+mod overload;
+mod reading;
+mod rounds;
 mod sampling;
-mod schedule;
+mod stall;
+mod wave;
 
-use std::time::Duration;
+use std::{mem, time::Duration};
 
 use self::{
-    baseline::Baseline,
-    cohort::{Cohort, Verdict},
-    descent::Descent,
-    failures::{Background, Ceiling, Streak},
-    probe::{Cause, Probe},
+    capacity::Capacity,
+    overload::{Moment, Overload},
+    reading::Reading,
+    rounds::Rounds,
     sampling::Sampling,
-    schedule::Schedule,
+    stall::Stall,
 };
 use super::{Algorithm, Control, Reason, Round, Sample};
-use crate::Outcome;
+use crate::{InvalidSetting, Outcome, error::require};
 
-/// A difference of this many standard errors is taken to be real.
-const SIGNIFICANT: f64 = 3.0;
-/// The ramp needs only to see a doubling's delay, so its rounds can be short and rough.
-const RAMP_PRECISION: f64 = 0.12;
-/// Later rounds measure the delay to within this part of the target.
-const PRECISION_PER_TARGET: f64 = 0.5;
-
-/// The fewest requests that tell a level, and a share of failures.
-const MIN_ROUND: f64 = 6.0;
-const FAILURE_PROBE_ROUND: f64 = 48.0;
-/// A rate limiter needs a few RTTs at a lower limit to stop refusing.
-const FAILURE_PROBE_RTTS: f64 = 3.0;
-
-/// Spacing stops here, so that a backend which comes back is noticed soon.
-const MAX_SPACING: Duration = Duration::from_secs(1);
-const MAX_SPACING_RTTS: f64 = 8.0;
-
-#[derive(Clone, Copy, Debug)]
-enum Phase {
-    /// Doubling, until the first clear delay or overload.
-    Ramp,
-    /// Steering toward a small standing queue.
-    Track,
-    /// Dipping, to see the backend unloaded.
-    Probe(Probe),
-}
+/// A time or a span. Those here are statistics: they are squared, divided and averaged.
+type Seconds = f64;
 
 /// The default algorithm: it finds a backend's capacity with no tuning.
 ///
-/// It doubles the limit until requests begin to queue, and then holds that queue small. Now and
-/// then it dips, to measure the backend's unloaded RTT and its background rate of errors; clients
-/// that share a backend dip together. It backs off from failures above that rate, spaces requests
-/// when even one at a time is too fast, and honours retry delays.
+/// While demand is met, it keeps the limit out of the way. It holds requests back only on evidence
+/// that this helps: that fewer in flight are faster, or that fewer fail. It keeps testing that
+/// evidence, and [`Snapshot::evidence`](super::Snapshot::evidence) shows it. It also honours retry
+/// delays.
 #[derive(Clone, Debug)]
 pub struct Auto {
     max_pause: Duration,
-    phase: Phase,
-    /// The limit as a real number. Below 1, it is the share of time that a request is in flight.
-    window: f64,
-    descent: Descent,
-    streak: Streak,
-    quiet_rounds: i32,
-    last_success: Duration,
-    last_cut: Duration,
-    cohort: Cohort,
-    baseline: Baseline,
-    background: Background,
-    ceiling: Ceiling,
-    probes: Schedule,
+    rounds: Rounds,
+    capacity: Capacity,
+    overload: Overload,
+    stall: Stall,
     sampling: Sampling,
+    /// Whether requests were waiting at the latest finish. By the next start they may have left.
+    had_waiters: bool,
+    /// Whether any request has failed since the latest round was reported.
+    has_failures: bool,
 }
 
 impl Default for Auto {
     fn default() -> Self {
         Self {
             max_pause: Duration::from_secs(60),
-            phase: Phase::Ramp,
-            window: 1.0,
-            descent: Descent::default(),
-            streak: Streak::default(),
-            quiet_rounds: 0,
-            last_success: Duration::ZERO,
-            last_cut: Duration::ZERO,
-            cohort: Cohort::default(),
-            baseline: Baseline::default(),
-            background: Background::default(),
-            ceiling: Ceiling::default(),
-            probes: Schedule::default(),
+            rounds: Rounds::default(),
+            capacity: Capacity::default(),
+            overload: Overload::default(),
+            stall: Stall::default(),
             sampling: Sampling::default(),
+            had_waiters: false,
+            has_failures: false,
         }
     }
 }
 
 impl Algorithm for Auto {
     fn on_start(&mut self, control: &mut Control) {
-        if self.cohort.limit() != control.limit() {
-            // This is the first request, or the bounds have changed.
-            self.window = control.limit() as f64;
-            if let Phase::Probe(_) = self.phase {
-                self.phase = Phase::Track;
-            }
-            self.begin_round(control.started() - 1, control);
+        let now = control.now().as_secs_f64();
+        self.capacity.fit_to(control);
+        self.overload.expire(now);
+        let is_at_limit = control.in_flight() >= self.capacity.limit();
+        let has_waiters = self.had_waiters || control.waiting() > 0;
+        let is_held = is_at_limit || (has_waiters && !self.overload.is_active());
+        self.rounds.on_start(now, control.in_flight(), is_held);
+        if is_at_limit {
+            self.capacity.on_limit_reached();
         }
-        self.cohort.on_start(control);
+        self.stall.on_start(now);
         self.sampling.on_start(control);
+        self.advance(control);
+    }
+
+    fn on_first_data(&mut self, sample: &Sample, control: &mut Control) {
+        let time = self.rounds.on_first_data(sample);
+        self.on_answer(sample, time, control);
+        self.overload.on_success(sample, &self.moment(control));
+        self.advance(control);
     }
 
     fn on_finish(&mut self, sample: &Sample, control: &mut Control) {
-        let verdict = match sample.outcome {
-            Some(Outcome::Success) => Verdict::Success,
-            Some(Outcome::Overload { retry_after }) => {
-                self.on_untimed_overload(retry_after, control);
-                Verdict::Failure
+        let time = self.rounds.on_finish(sample);
+        self.on_answer(sample, time, control);
+        self.had_waiters = control.waiting() > 0;
+        let moment = self.moment(control);
+        let has_failed = match sample.outcome {
+            Some(Outcome::Success) if sample.first_data.is_none() => {
+                self.overload.on_success(sample, &moment);
+                false
             }
-            None if self.baseline.is_overdue(sample.rtt) => Verdict::TimedOut,
-            None => Verdict::Dropped,
-            Some(Outcome::Ignore) => Verdict::Ignored,
+            Some(Outcome::Success | Outcome::Ignore) => false,
+            Some(Outcome::Overload { .. }) => true,
+            // A caller who gives up on a slow request probably has a timeout outside the layer.
+            None => sample.rtt.as_secs_f64() > self.rounds.rtt(),
         };
-        if verdict == Verdict::Success {
-            self.baseline.note_rtt(sample.rtt, control.now() - sample.started_at);
-            self.ceiling.note_success();
-            self.last_success = control.now();
+        self.has_failures |= has_failed;
+        if has_failed && self.overload.on_failure(sample, &moment) {
+            control.end_round(Round { overloaded: true, ..Round::default() });
         }
-        self.cohort.on_finish(sample, verdict);
+        self.advance(control);
+        if let Some(Outcome::Overload { retry_after }) = sample.outcome {
+            self.on_untimed_overload(retry_after, control);
+        }
+    }
 
-        let is_probing = matches!(self.phase, Phase::Probe(_));
-        let is_overloaded =
-            self.background.is_exceeded(self.cohort.tally(), self.window, is_probing);
-        if is_overloaded || self.cohort.is_complete(control.now(), self.baseline.mean()) {
-            self.end_round(is_overloaded, control);
-        } else if let Some(cause) = self.probes.due(control.unix_time(), &self.baseline)
-            && verdict == Verdict::Success
-            && !matches!(self.phase, Phase::Probe(probe) if probe.cause == cause || cause == Cause::Doubt)
-            && self.window >= 1.0
-        {
-            self.probe(cause, control);
-            self.begin_round(control.started(), control);
+    fn on_timer(&mut self, control: &mut Control) {
+        let is_starting = self.capacity.is_starting() && !self.overload.is_active();
+        let backlog = is_starting.then_some(&mut self.capacity.backlog);
+        if let Some(room) = self.stall.on_timer(control, &self.rounds, backlog) {
+            self.capacity.make_room(room);
+            self.overload.make_room(room);
         }
+        self.advance(control);
     }
 
     fn on_untimed_overload(&mut self, retry_after: Option<Duration>, control: &mut Control) {
         self.sampling.time_everything(control);
         control.pause(retry_after.unwrap_or_default().min(self.max_pause), Reason::RetryAfter);
+    }
+
+    fn validate(&self) -> Result<(), InvalidSetting> {
+        require(self.capacity.target_rtt != Some(0.0), "target_rtt", Duration::ZERO, "above 0")
     }
 }
 
@@ -155,69 +141,105 @@ impl Auto {
         Self { max_pause, ..self }
     }
 
-    fn end_round(&mut self, is_overloaded: bool, control: &mut Control) {
-        let reading = self.cohort.read();
-        let time_scale = self.baseline.time_scale();
+    /// Gives up goodput to keep the mean RTT at about `target` or below. Default: none.
+    ///
+    /// For a held body, that is the time to its first data. The wait for a slot doesn't count, so
+    /// bound that with [`queue`](super::Builder::queue). If the backend is slower than `target` at
+    /// any load, the limit falls only as far as that makes it faster.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_sluice::{AdaptiveConcurrencyLimitLayer, concurrency::Auto};
+    ///
+    /// let limit = AdaptiveConcurrencyLimitLayer::builder()
+    ///     .algorithm(Auto::default().target_rtt(Duration::from_millis(800)))
+    ///     .queue(100, Duration::from_millis(200))
+    ///     .build()?;
+    /// # Ok::<(), tower_sluice::InvalidSetting>(())
+    /// ```
+    pub fn target_rtt(mut self, target: Duration) -> Self {
+        self.capacity.target_rtt = Some(target.as_secs_f64());
+        self
+    }
+
+    fn moment(&self, control: &Control) -> Moment {
+        Moment {
+            now: control.now().as_secs_f64(),
+            next_sequence: control.started(),
+            duration: self.rounds.duration(),
+            in_flight: control.in_flight(),
+        }
+    }
+
+    /// `time` is what a round has taken from the request, if anything.
+    fn on_answer(&mut self, sample: &Sample, time: Option<Seconds>, control: &Control) {
+        self.stall.on_answer();
+        if let Some(time) = time {
+            let started_at = control.unix_time() - (control.now() - sample.started_at);
+            self.capacity.on_success(started_at.as_secs_f64(), time, control.in_flight());
+        }
+    }
+
+    /// Ends and reads the rounds that are due, and applies the bounds.
+    fn advance(&mut self, control: &mut Control) {
+        let (now, wall_time) = (control.now().as_secs_f64(), control.unix_time().as_secs_f64());
+        let is_over = match self.capacity.half_ends_at() {
+            Some(end) => wall_time >= end,
+            None => self.rounds.has_enough(now, self.capacity.effort(), self.capacity.limit()),
+        };
+        let is_full = control.waiting() > 0 && control.in_flight() >= self.capacity.limit();
+        if is_over && is_full && self.rounds.is_empty() {
+            self.capacity.on_starved();
+        }
+        let reading =
+            if is_over { self.rounds.close(now, control.started()) } else { self.rounds.poll(now) };
+        if let Some(reading) = reading {
+            self.on_reading(reading, control);
+        }
+        let has_moved = self.capacity.take_moved();
+        if has_moved {
+            self.rounds.restart(now, control.started());
+        }
+        if has_moved || is_over {
+            self.capacity.begin_half(wall_time, self.rounds.span());
+        }
+        self.capacity.fit_to(control);
+        self.apply(control);
+
+        let half_ends_in = self.capacity.half_ends_at().map_or(f64::MAX, |end| end - wall_time);
+        let delay = half_ends_in.min(self.stall.next_check() - now).max(0.0);
+        control.set_timer(Duration::try_from_secs_f64(delay).unwrap_or(Duration::MAX));
+    }
+
+    fn on_reading(&mut self, reading: Reading, control: &mut Control) {
         control.end_round(Round {
-            mean_rtt: reading.mean_rtt,
-            baseline_rtt: self.baseline.mean().map(Duration::from_secs_f64),
-            reached_limit: reading.reached_limit,
-            overloaded: reading.tally.failures > 0,
+            mean_rtt: Some(Duration::from_secs_f64(reading.rtt)),
+            baseline_rtt: self.capacity.usual_rtt().map(Duration::from_secs_f64),
+            reached_limit: reading.held_share > 0.0,
+            overloaded: mem::take(&mut self.has_failures),
         });
         self.sampling.end_round(control);
-        self.background.end_round(reading.tally, is_overloaded);
-
-        if is_overloaded || reading.is_abandoned {
-            self.back_off(&reading, control);
-        } else if let Some(level) = reading.level {
-            self.baseline.note_round(level);
-            match self.phase {
-                Phase::Ramp => self.ramp(&reading, control),
-                Phase::Track if self.window < 1.0 => self.unspace(&reading, time_scale, control),
-                Phase::Track => self.track(&reading, control),
-                Phase::Probe(probe) => self.end_probe(probe, &reading, control),
-            }
-        } else if let Phase::Probe(probe) = self.phase {
-            self.phase = Phase::Track;
-            self.set_window(probe.window, Reason::Probe, control);
+        if self.overload.is_active() {
+            // It measures a rate by counting requests.
+            self.sampling.time_everything(control);
         }
-        self.begin_round(control.started(), control);
+        self.capacity.on_reading(reading, control, self.overload.is_active());
     }
 
-    fn set_window(&mut self, window: f64, reason: Reason, control: &mut Control) {
-        let rtt = self.baseline.time_scale();
-        let longest = MAX_SPACING.as_secs_f64().max(MAX_SPACING_RTTS * rtt);
-        let lowest =
-            if control.min_limit() > 1 { control.min_limit() as f64 } else { rtt / longest };
-        self.window = window.min(control.max_limit() as f64).max(lowest);
-        control.set_limit(self.window.round() as usize, reason);
-        let spacing = if self.window < 1.0 { rtt / self.window } else { 0.0 };
-        control.set_spacing(Duration::from_secs_f64(spacing), reason);
-    }
-
-    fn begin_round(&mut self, first: u64, control: &Control) {
-        let per_rtt = self.window / self.sampling.stride();
-        let size = match self.phase {
-            // Spaced requests are few, and after an outage each of them delays the recovery.
-            Phase::Ramp if self.window < 1.0 => 1.0,
-            Phase::Track if self.window < 1.0 => MIN_ROUND,
-            Phase::Ramp => self.baseline.samples_for(RAMP_PRECISION).max(MIN_ROUND),
-            Phase::Track => {
-                self.baseline.samples_for(PRECISION_PER_TARGET * self.target()).max(MIN_ROUND)
-            }
-            Phase::Probe(probe) if probe.cause == Cause::Failures => {
-                FAILURE_PROBE_ROUND.max(FAILURE_PROBE_RTTS * per_rtt)
-            }
-            Phase::Probe(_) => {
-                let planned = per_rtt * Schedule::length_in_rtts(&self.baseline);
-                // Noise may stretch a dip, and more so one that has only a request at a time to go by.
-                let stretch = if self.window < 1.5 { 3.0 } else { 2.0 };
-                self.baseline
-                    .samples_for(RAMP_PRECISION)
-                    .clamp(planned, stretch * planned)
-                    .max(MIN_ROUND)
-            }
+    fn apply(&self, control: &mut Control) {
+        let now = control.now().as_secs_f64();
+        let (mut bound, mut spacing) = (self.overload.limit(now), self.overload.spacing(now));
+        if control.min_limit() > 1 && spacing > 0.0 {
+            // The user wants that many in flight, whatever happens, and spacing would undercut it.
+            bound = bound.min((self.rounds.duration() / mem::take(&mut spacing)) as usize);
+        }
+        let (reason, evidence) = if bound <= self.capacity.limit() || spacing > 0.0 {
+            self.overload.grounds()
+        } else {
+            self.capacity.grounds()
         };
-        self.cohort.begin(first, size, per_rtt, control.limit());
+        control.set_limit(self.capacity.limit().min(bound), reason);
+        control.set_spacing(Duration::from_secs_f64(spacing), reason);
+        control.set_evidence(evidence);
     }
 }

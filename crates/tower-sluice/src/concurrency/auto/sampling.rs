@@ -22,11 +22,6 @@ pub(super) struct Sampling {
 }
 
 impl Sampling {
-    /// How many requests each timed one stands for.
-    pub(super) fn stride(&self) -> f64 {
-        (self.skip + 1) as f64
-    }
-
     pub(super) fn on_start(&mut self, control: &mut Control) {
         self.requests += self.skip + 1;
         if control.now() - std::mem::replace(&mut self.last_start, control.now()) > LULL {

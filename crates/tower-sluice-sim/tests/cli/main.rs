@@ -1,5 +1,9 @@
 //! The `sluice-sim` command, as a user runs it.
 
+mod controller;
+mod traces;
+mod worlds;
+
 use std::process::{Command, Output};
 
 use serde_json::Value;
@@ -35,12 +39,6 @@ fn figures(scenario: &str) -> impl Fn(&str) -> f64 + use<> {
 const SHORT: &str = "duration = '10s'\n[backend]\nworkers = 10\n[limit]\n";
 
 #[test]
-fn the_default_controller_meets_every_target() {
-    let table = stdout(&["scoreboard", "--algorithm", "auto", "--seeds", "1"]);
-    assert_eq!(table.matches("| met ").count(), 37, "{table}");
-}
-
-#[test]
 fn the_warm_up_meets_every_target() {
     // The first hour of `campaigns` depends on when its campaign falls, so it needs all its seeds.
     let quick = "350-x2,350-x10,350-x1000,10k-x30,1m-x2,1m-x1000,20-x10,20-x1000,light,office-hours,two-caps,\
@@ -69,13 +67,27 @@ fn the_rivals_fail_where_they_are_known_to() {
 }
 
 #[test]
-fn the_sweep_reports_on_random_backends() {
-    let sweep = json(&["sweep", "--backends", "12", "--max-workers", "100"]);
+fn the_sweep_reports_on_random_worlds_of_each_kind() {
+    let sweep = json(&["sweep", "--backends", "15", "--max-workers", "60"]);
     let backends = sweep["backends"].as_array().unwrap();
-    assert!(
-        backends.len() >= 5
-            && backends.iter().all(|it| it["figures"]["goodput"].as_f64().unwrap() > 0.9)
-    );
+    for figure in ["goodput_vs_expert", "p99_vs_unlimited"] {
+        assert!(backends.iter().any(|it| it["figures"][figure].is_f64()), "{figure}");
+    }
+    assert!(backends.iter().any(|it| it["figures"]["refused"].as_f64().unwrap() > 0.0));
+    assert_eq!(sweep["disasters"], 0);
+
+    let unlimited = json(&[
+        "sweep",
+        "--backends",
+        "6",
+        "--only",
+        "saturated",
+        "--max-workers",
+        "60",
+        "--algorithm",
+        "unlimited",
+    ]);
+    assert_eq!(unlimited["disasters"], unlimited["backends"].as_array().unwrap().len());
 }
 
 #[test]
@@ -111,24 +123,6 @@ fn a_bucket_paces_and_refuses() {
          [bucket]\nrate = '100/s'\ncapacity = 20",
     );
     assert!((figure("goodput") - 0.5).abs() < 0.01 && (figure("rejected") - 0.5).abs() < 0.02);
-}
-
-#[test]
-fn the_default_controller_handles_backends_beyond_the_scoreboard() {
-    for (backend, goodput, latency) in [
-        ("when_busy = 'share'\nsigma = 0.8", 0.95, 1.3),
-        ("sigma = 0", 0.95, 1.3),
-        ("when_busy = 'shed'\nrefusal_time = 0.005", 0.94, 1.05),
-        ("path_delay = '80ms'", 0.9, 1.2),
-        ("errors = '20%'", 0.7, 1.3),
-        ("[[backend.changes]]\nat = '10s'\nerrors = '5%'", 0.88, 1.2),
-        ("[[backend.changes]]\nat = '10s'\nlatency = '25ms'", 0.94, 1.2),
-        ("[[backend.changes]]\nat = '10s'\nlatency = '8ms'", 0.95, 1.25),
-    ] {
-        let figure = figures(&format!("duration = '40s'\n[limit]\n[backend]\n{backend}"));
-        let measured = (figure("goodput"), figure("latency"));
-        assert!(measured.0 >= goodput && measured.1 <= latency, "{backend}: {measured:?}");
-    }
 }
 
 #[test]
@@ -174,6 +168,15 @@ fn a_bad_file_is_refused_with_the_line_the_key_and_what_is_allowed() {
             "[backend]\n[traffic]\npattern = 'poisson'",
             ["line 4", "traffic.pattern", "needs a `rate`"],
         ),
+        (
+            "[backend]\nrate_limit = { rate = '5/s' }",
+            ["line 3", "backend.rate_limit", "either a `burst`"],
+        ),
+        (
+            "[backend]\npauses = { every = '1s', length = '2s' }",
+            ["line 3", "backend.pauses", "shorter"],
+        ),
+        ("[backend]\n[traffic]\npattern = 'trace'", ["line 3", "traffic.trace", "must be set"]),
         ("[backend]\n[bucket]\nrate = 'fast'", ["line 4", "`rate`", "100/s"]),
         (
             "[backend]\nworkers = 1000000\nlatency = '1us'",

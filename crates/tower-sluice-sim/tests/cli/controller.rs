@@ -1,0 +1,86 @@
+//! The default controller against its targets.
+
+use crate::{figures, json, stdout, with_file};
+
+#[test]
+fn it_meets_every_target_of_the_scoreboard() {
+    let table = stdout(&["scoreboard", "--algorithm", "auto", "--seeds", "1"]);
+    assert_eq!(table.matches("| met ").count(), 90, "{table}");
+}
+
+/// Each seed starts at another time on the wall clock, which the controller's halves lie on.
+#[test]
+fn it_meets_them_in_each_run_whatever_the_phase_of_the_wall_clock() {
+    for name in "drift,changing-mix,replicas,batching,slow-requests,fan-out,drift-full,cache-full,\
+                 capacity-fall,streams,token-bucket,very-slow-429,dead"
+        .split(',')
+    {
+        for seed in ["1", "2", "3"] {
+            let report = stdout(&["run", name, "--seed", seed]);
+            assert!(report.contains("| met ") && !report.contains("MISSED"), "{seed}: {report}");
+        }
+    }
+}
+
+#[test]
+fn it_keeps_to_token_buckets_from_slow_to_fast() {
+    for (rate, burst, seconds) in [
+        (5, 1, 300),
+        (5, 50, 300),
+        (100, 1, 300),
+        (100, 1_000, 120),
+        (5_000, 100, 100),
+        (5_000, 50_000, 60),
+    ] {
+        for (rtt, refusal) in [("1ms", 1.0), ("200ms", 0.1), ("200ms", 1.0)] {
+            let figure = figures(&format!(
+                "duration = '{seconds}s'\n[limit]\n[backend]\nwhen_busy = 'ignore'\nlatency = '{rtt}'\n\
+                 refusal_time = {refusal}\nrate_limit = {{ rate = '{rate}/s', burst = {burst} }}"
+            ));
+            let measured = (figure("goodput"), figure("refused"));
+            assert!(
+                measured.0 >= 0.8 && measured.1 <= 0.1,
+                "{rate}/s, {burst}, {rtt}: {measured:?}"
+            );
+        }
+    }
+}
+
+#[test]
+fn it_keeps_to_very_slow_limits_with_no_hint() {
+    for (period, rtt) in
+        [("2s", "1ms"), ("2s", "200ms"), ("11s", "50ms"), ("30s", "1ms"), ("30s", "200ms")]
+    {
+        let figure = figures(&format!(
+            "duration = '1h'\n[limit]\n[backend]\nlatency = '{rtt}'\nrefusal_time = 0.4\n\
+             rate_limit = {{ rate = '1/{period}', burst = 1 }}"
+        ));
+        let measured = (figure("goodput"), figure("refused"));
+        assert!(measured.0 >= 0.75 && measured.1 <= 0.2, "{period}, {rtt}: {measured:?}");
+    }
+}
+
+#[test]
+fn it_still_protects_when_the_limit_has_long_been_wide_open() {
+    let scenario = stdout(&["show", "demand-jump"]) + "initial = 2000";
+    let report = with_file(scenario, |path| json(&["run", path]));
+    assert!(report["targets"].as_array().unwrap().iter().all(|it| it["met"] == true), "{report}");
+}
+
+#[test]
+fn it_handles_backends_beyond_the_scoreboard() {
+    for (backend, goodput, latency) in [
+        ("when_busy = 'share'\nsigma = 0.8", 0.95, 1.3),
+        ("sigma = 0", 0.95, 1.3),
+        ("when_busy = 'shed'\nrefusal_time = 0.005", 0.94, 1.05),
+        ("path_delay = '80ms'", 0.9, 1.2),
+        ("errors = '20%'", 0.7, 1.3),
+        ("[[backend.changes]]\nat = '10s'\nerrors = '5%'", 0.88, 1.2),
+        ("[[backend.changes]]\nat = '10s'\nlatency = '25ms'", 0.94, 1.2),
+        ("[[backend.changes]]\nat = '10s'\nlatency = '8ms'", 0.95, 1.25),
+    ] {
+        let figure = figures(&format!("duration = '40s'\n[limit]\n[backend]\n{backend}"));
+        let measured = (figure("goodput"), figure("latency"));
+        assert!(measured.0 >= goodput && measured.1 <= latency, "{backend}: {measured:?}");
+    }
+}

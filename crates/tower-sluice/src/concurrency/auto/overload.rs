@@ -1,0 +1,326 @@
+//! The limit and the pace that failures call for.
+//!
+//! A backend refuses because too many requests are in flight, because they come too fast, or
+//! because it is down. The first two get a ceiling, and the third a backoff.
+
+use std::{mem, time::Duration};
+
+use super::{
+    Seconds,
+    ceiling::{Ceiling, LONGEST_WINDOW, Meter, Stretch},
+    failures::{Failures, Run, Streak, Wariness},
+};
+use crate::concurrency::{Evidence, Reason, Sample};
+
+/// A pace that was refused is cut to this share at most.
+const CUT: f64 = 0.93;
+/// But it is at most this many times the rate that was accepted on average.
+const BOLD: f64 = 2.0;
+/// No pace is slower than this, in requests a second.
+const MIN_RATE: f64 = 1.0 / 60.0;
+/// Above this spacing, requests are few.
+const SPARSE: Seconds = 0.1;
+
+/// A ceiling is held for this many requests for each failure, which bounds the share refused.
+const REQUESTS_PER_FAILURE: f64 = 50.0;
+/// But no longer than this, unless requests are very few, or that is under so many durations.
+const LONGEST_HOLD: Seconds = 15.0;
+const LONGEST_HOLD_IN_DURATIONS: f64 = 20.0;
+/// One run of failures may be a blip, so the first ceiling is held no longer than this.
+const FIRST_HOLD: Seconds = 1.0;
+
+/// While nothing succeeds, each failure multiplies the gap between requests by this, and then each
+/// success divides it.
+const BACKOFF: f64 = 4.0;
+const FIRST_GAP: Seconds = 0.01;
+/// The gap is at most two thirds of this silence or the last, within these bounds. That is how late the
+/// backend's return may be noticed.
+const LONGEST_GAP: (Seconds, Seconds) = (1.0, 8.0);
+/// A failure that took this long is a timeout, and no rate limiter's refusal.
+const TIMEOUT: Seconds = 0.25;
+
+/// The state of the limiter at an event.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Moment {
+    pub(super) now: Seconds,
+    pub(super) next_sequence: u64,
+    /// The mean time for which a success has its slot.
+    pub(super) duration: Seconds,
+    pub(super) in_flight: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Backoff {
+    limit: usize,
+    gap: Seconds,
+    /// `None` once a request has succeeded, and the backoff is being undone.
+    silent_since: Option<Seconds>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Overload {
+    failures: Failures,
+    ceiling: Option<Ceiling>,
+    backoff: Option<Backoff>,
+    meter: Option<Meter>,
+    streak: Option<Streak>,
+    /// The first request that started after the latest cut. Earlier ones can't cause another.
+    cut_at: u64,
+    /// The failures that the next ceiling's hold has to make up for.
+    unpaid: f64,
+    /// The others in flight at the latest run of failures.
+    last_others: usize,
+    has_paced: bool,
+    last_silence: Seconds,
+    was_cancellation: bool,
+    evidence: Option<Evidence>,
+}
+
+impl Overload {
+    pub(super) fn is_active(&self) -> bool {
+        self.ceiling.is_some() || self.backoff.is_some()
+    }
+
+    pub(super) fn limit(&self, now: Seconds) -> usize {
+        let ceiling = self.ceiling.and_then(|it| it.limit(now)).unwrap_or(usize::MAX);
+        self.backoff.map_or(ceiling, |it| it.limit.min(ceiling))
+    }
+
+    pub(super) fn spacing(&self, now: Seconds) -> Seconds {
+        let paced = self.rate(now).map_or(0.0, f64::recip);
+        self.backoff.map_or(paced, |it| it.gap.max(paced))
+    }
+
+    pub(super) fn grounds(&self) -> (Reason, Option<Evidence>) {
+        let reason = match self.evidence {
+            _ if self.was_cancellation => Reason::Cancellations,
+            Some(Evidence::RateLimited { .. }) => Reason::RateLimit,
+            _ => Reason::Overload,
+        };
+        (reason, self.evidence)
+    }
+
+    pub(super) fn make_room(&mut self, room: usize) {
+        let in_ceiling = self.ceiling.as_mut().and_then(|it| it.in_flight.as_mut());
+        for limit in
+            [in_ceiling, self.backoff.as_mut().map(|it| &mut it.limit)].into_iter().flatten()
+        {
+            *limit = room.max(*limit);
+        }
+    }
+
+    pub(super) fn expire(&mut self, now: Seconds) {
+        if self.silent_since().is_none() {
+            self.ceiling.take_if(|it| it.has_expired(now));
+        }
+        if !self.is_active() {
+            (self.evidence, self.streak, self.has_paced) = (None, None, false);
+            if self.meter.take_if(|it| now - it.time > LONGEST_WINDOW).is_some() {
+                self.last_silence = 0.0;
+            }
+        }
+    }
+
+    pub(super) fn on_success(&mut self, sample: &Sample, moment: &Moment) {
+        if sample.sequence < self.cut_at {
+            return;
+        }
+        let accepted = self.meter.map_or(0.0, |it| it.rate());
+        let is_safe = |it: Ceiling| {
+            it.is_young(moment.now) && (it.in_flight.is_some() || it.rate <= accepted)
+        };
+        let is_calm = self.backoff.is_none() && self.ceiling.is_none_or(is_safe);
+        self.failures.on_success(self.wariness(moment.now), is_calm);
+        if let Some(since) = self.silent_since() {
+            self.end_silence(since, sample, moment);
+        }
+        self.meter.iter_mut().for_each(|meter| meter.has_success = true);
+        self.ceiling.iter_mut().for_each(|ceiling| ceiling.successes += 1.0);
+        if let Some(backoff) = &mut self.backoff {
+            (backoff.gap, backoff.silent_since) = (backoff.gap / BACKOFF, None);
+            if backoff.gap < moment.duration {
+                (backoff.gap, backoff.limit) = (0.0, backoff.limit + 1);
+            }
+        }
+        self.backoff.take_if(|it| it.limit > 4 * (moment.in_flight + 2));
+    }
+
+    /// Returns whether it took the failure for overload.
+    pub(super) fn on_failure(&mut self, sample: &Sample, moment: &Moment) -> bool {
+        self.meter.iter_mut().for_each(|meter| meter.failures += 1.0);
+        self.unpaid += 1.0;
+        if sample.sequence < self.cut_at {
+            self.ceiling.iter_mut().for_each(|it| it.prolong(REQUESTS_PER_FAILURE / it.rate));
+            return false;
+        }
+        let wariness = self.wariness(moment.now);
+        let Some(run) = self.failures.on_failure(sample.in_flight.saturating_sub(1), wariness)
+        else {
+            return false;
+        };
+        (self.cut_at, self.was_cancellation) = (moment.next_sequence, sample.outcome.is_none());
+        if wariness != Wariness::Certain {
+            self.unpaid = run.failures;
+        }
+
+        let time = sample.started_at.as_secs_f64();
+        let Some(meter) = &mut self.meter else {
+            self.meter = Some(Meter::starting_at(sample.sequence, time));
+            let longest = FIRST_HOLD.max(LONGEST_HOLD_IN_DURATIONS * moment.duration);
+            self.cap(run.others_in_flight.max(1), moment);
+            self.ceiling
+                .iter_mut()
+                .for_each(|it| (it.hold, it.longest_hold) = (it.hold.min(longest), longest));
+            return true;
+        };
+        let (stretch, measured) = (meter.end_stretch(sample.sequence, time), meter.rate());
+        if stretch.accepted <= stretch.sent / 10.0 {
+            self.back_off(time - stretch.seconds, sample, moment);
+        } else {
+            self.backoff = None;
+            self.lower_ceiling(run, stretch, measured, time, moment);
+        }
+        true
+    }
+
+    fn rate(&self, now: Seconds) -> Option<f64> {
+        self.ceiling?.rate(now)
+    }
+
+    fn silent_since(&self) -> Option<Seconds> {
+        self.backoff?.silent_since
+    }
+
+    fn wariness(&self, now: Seconds) -> Wariness {
+        match self.silent_since() {
+            Some(_) => Wariness::Certain,
+            None if self.spacing(now) > SPARSE => Wariness::Frugal,
+            None if self.is_active() => Wariness::Wary,
+            None => Wariness::Relaxed,
+        }
+    }
+
+    /// Blames concurrency or pace for a run of failures that ended with a request sent at `time`.
+    fn lower_ceiling(
+        &mut self,
+        run: Run,
+        stretch: Stretch,
+        measured: f64,
+        time: Seconds,
+        moment: &Moment,
+    ) {
+        // Concurrency is to blame if the failures all came with more in flight than succeed on
+        // average. How many more it takes depends on what earlier runs have shown.
+        let (others, mean) = (run.others_in_flight, measured * moment.duration);
+        let is_repeat = mem::replace(&mut self.last_others, others) == others;
+        let has_cap_failed = self.ceiling.is_some_and(|it| it.limit(time).is_some());
+        let has_cut_failed = self.ceiling.is_some_and(|it| it.is_young(time));
+        let crowded = match self.ceiling.filter(|it| it.in_flight.is_none()).and(self.rate(time)) {
+            _ if has_cap_failed || has_cut_failed => f64::INFINITY,
+            Some(_) if is_repeat => 1.03 * mean,
+            Some(pace) => 1.15 * mean.max(pace * moment.duration),
+            None => 0.85 * mean,
+        };
+        if others as f64 >= crowded.max(1.0) {
+            self.streak = None;
+            return self.cap(others, moment);
+        }
+
+        if let Some(rate) = self.rate(time).filter(|_| has_cut_failed) {
+            let streak = self.streak.get_or_insert(Streak::from(rate));
+            if let Some(share) = streak.add(rate, stretch.sent, stretch.sent - stretch.accepted) {
+                self.failures.accept(share);
+                (self.ceiling, self.meter, self.has_paced) = (None, None, false);
+                return;
+            }
+        } else {
+            self.streak = None;
+        }
+        // The mean over a long stretch is only a lower bound, as tokens may have gone unused. So a
+        // pace that has risen too far first gets a small cut, and the measure decides if that fails.
+        let latest = (stretch.accepted - 1.0) / stretch.seconds.max(FIRST_GAP);
+        let estimate = match self.ceiling {
+            Some(cap) if has_cap_failed && self.has_paced => cap.rate.min(BOLD * measured),
+            Some(_) if !has_cap_failed && !has_cut_failed => BOLD * measured,
+            _ => 0.97 * measured.max(latest),
+        };
+        self.evidence = Some(Evidence::RateLimited { per_second: measured });
+        self.pace(estimate, time, 0.0, moment);
+    }
+
+    /// Nothing has succeeded `since` then.
+    fn back_off(&mut self, since: Seconds, sample: &Sample, moment: &Moment) {
+        let since = self.silent_since().unwrap_or(since);
+        let silence = (moment.now - since).max(0.0);
+        let is_timeout = sample.rtt.as_secs_f64() > TIMEOUT.max(2.0 * moment.duration);
+        let longest = if is_timeout { 0.0 } else { silence.max(self.last_silence) / 1.5 }
+            .clamp(LONGEST_GAP.0, LONGEST_GAP.1);
+        let before = self.backoff.map_or(0.0, |it| it.gap);
+        let gap = (BACKOFF * self.spacing(moment.now)).clamp(FIRST_GAP, longest.max(before));
+        self.backoff = Some(Backoff { limit: 1, gap, silent_since: Some(since) });
+        self.evidence = Some(Evidence::NoSuccess { span: Duration::from_secs_f64(silence) });
+    }
+
+    /// A silence after successes after refusals is a rate limiter's empty spell. Any other is an
+    /// outage, which says nothing of the rate.
+    fn end_silence(&mut self, since: Seconds, sample: &Sample, moment: &Moment) {
+        let (last_failure, time) =
+            (sample.sequence.saturating_sub(1), sample.started_at.as_secs_f64());
+        let silence = moment.now - since;
+        self.last_silence = silence;
+        let Some(meter) =
+            self.meter.as_mut().filter(|it| it.has_success && silence < it.longest_spell())
+        else {
+            (self.meter, self.ceiling) = (Some(Meter::starting_at(last_failure, time)), None);
+            return;
+        };
+        let (stretch, measured) = (meter.end_stretch(last_failure, time), meter.rate());
+        self.evidence = Some(Evidence::RateLimited { per_second: measured });
+        self.backoff = None;
+        // The pace must last through a whole window to be of use.
+        self.pace(measured, since, 2.0 * silence.max(stretch.seconds), moment);
+    }
+
+    fn cap(&mut self, in_flight: usize, moment: &Moment) {
+        self.evidence = Some(Evidence::FailsAbove { in_flight });
+        self.set_ceiling(Some(in_flight), CUT * in_flight as f64 / moment.duration, 0.0, moment);
+    }
+
+    /// Paces at `estimate`, but below the pace that was refused at `refused_at`.
+    fn pace(&mut self, estimate: f64, refused_at: Seconds, least_hold: Seconds, moment: &Moment) {
+        let rate = self.rate(refused_at).map_or(estimate, |refused| estimate.min(CUT * refused));
+        if !mem::replace(&mut self.has_paced, true) {
+            // Requests that came in clumps may have been refused far below the limit.
+            self.unpaid = self.unpaid.min(FIRST_HOLD * rate / REQUESTS_PER_FAILURE).max(0.04);
+        }
+        self.set_ceiling(None, rate.max(MIN_RATE), least_hold, moment);
+    }
+
+    fn set_ceiling(
+        &mut self,
+        in_flight: Option<usize>,
+        rate: f64,
+        least_hold: Seconds,
+        moment: &Moment,
+    ) {
+        let (earlier, served) =
+            self.ceiling.map_or((0.0, 0.0), |it| (it.hold, it.age(moment.now).min(1.0)));
+        let owed = REQUESTS_PER_FAILURE * self.unpaid / rate + earlier * (1.0 - served);
+        // Holds shrink slowly, as one lucky overshoot says little about the next.
+        let least_hold = least_hold.max(0.7 * earlier).min(LONGEST_HOLD).max(4.0 * moment.duration);
+        // A very slow pace earns a long hold only by lasting: it may have been a spell of outages.
+        let lasted = self.meter.map_or(0.0, |it| moment.now - it.began);
+        let longest_hold = LONGEST_HOLD
+            .max(lasted.min(REQUESTS_PER_FAILURE / rate))
+            .max(LONGEST_HOLD_IN_DURATIONS * moment.duration);
+        let hold = owed.clamp(least_hold, longest_hold);
+        self.ceiling = Some(Ceiling {
+            in_flight,
+            rate,
+            since: moment.now,
+            successes: 0.0,
+            hold,
+            longest_hold,
+        });
+    }
+}

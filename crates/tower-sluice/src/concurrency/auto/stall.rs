@@ -1,0 +1,69 @@
+//! Making room when requests that don't end have every slot: long polls, uploads, slow backends.
+
+use super::{Seconds, backlog::Backlog, rounds::Rounds};
+use crate::concurrency::Control;
+
+const CHECK_EVERY: Seconds = 1.0;
+/// With no start for this many spans, one more request is let through.
+const STALL_IN_SPANS: f64 = 4.0;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Stall {
+    last_start: Seconds,
+    /// Zero before the first start.
+    next_check: Seconds,
+    /// How many have been let through with no answer since. Each doubles the wait for the next,
+    /// so a backend that hangs gets few.
+    unanswered: i32,
+}
+
+impl Stall {
+    pub(super) fn on_start(&mut self, now: Seconds) {
+        // After a lull, the request that has just started gets its full time.
+        if now - std::mem::replace(&mut self.last_start, now) > CHECK_EVERY
+            || self.next_check == 0.0
+        {
+            self.next_check = now + CHECK_EVERY;
+        }
+    }
+
+    pub(super) fn on_answer(&mut self) {
+        self.unanswered = 0;
+    }
+
+    pub(super) fn next_check(&self) -> Seconds {
+        self.next_check
+    }
+
+    /// Returns how many should be allowed in flight, if that is more than now. `starting` is the
+    /// backlog, for as long as nothing is known against a higher limit.
+    pub(super) fn on_timer(
+        &mut self,
+        control: &Control,
+        rounds: &Rounds,
+        starting: Option<&mut Backlog>,
+    ) -> Option<usize> {
+        let (now, in_flight) = (control.now().as_secs_f64(), control.in_flight());
+        if now < self.next_check {
+            return None;
+        }
+        self.next_check = now + CHECK_EVERY;
+        let is_urgent = starting.is_some_and(|backlog| {
+            backlog.look(control);
+            // Doubling once a round takes minutes if requests are slow, and arrivals don't wait.
+            let is_slow = !rounds.has_success() || 2.0 * rounds.duration() > CHECK_EVERY;
+            is_slow && backlog.is_piling_up()
+        });
+        if in_flight < control.limit() {
+            return None;
+        } else if is_urgent {
+            return Some(2 * in_flight);
+        }
+        let patience =
+            (STALL_IN_SPANS * rounds.span()).max(CHECK_EVERY) * 2f64.powi(self.unanswered);
+        (now - self.last_start >= patience).then(|| {
+            self.unanswered += 1;
+            in_flight + 1
+        })
+    }
+}
