@@ -58,6 +58,7 @@ impl Trace {
     }
 
     fn parse(&self, text: &str) -> Result<Arc<[Arrival]>> {
+        let text = &text.replace("\r\n", "\n").replace('\r', "\n");
         let (delimiter, header_line, header) = self.find_header(text)?;
         let time_column = column(&header, &self.time)?;
         let size_column = self.size.as_ref().map(|name| column(&header, name)).transpose()?;

@@ -42,7 +42,7 @@ pub trait Algorithm: Send + 'static {
     /// [first data](Sample::first_data). [`on_finish`](Self::on_finish) follows when it ends.
     fn on_first_data(&mut self, _sample: &Sample, _control: &mut Control) {}
 
-    /// The time of [`Control::set_timer`] has come, and requests are waiting.
+    /// The time of [`Control::set_timer`] has come, and a request is waiting or being refused.
     fn on_timer(&mut self, _control: &mut Control) {}
 
     /// A request that [was not timed](Control::skip) ended in overload.

@@ -128,8 +128,10 @@ async fn a_backend_that_hangs_gets_ever_fewer_new_requests() {
     assert_eq!(backend.count(), 12);
 }
 
+type Event = (&'static str, Duration, Option<Sample>);
+
 #[derive(Clone, Default)]
-struct Spy(Arc<Mutex<Vec<(&'static str, Duration, Option<Sample>)>>>);
+struct Spy(Arc<Mutex<Vec<Event>>>);
 
 impl Algorithm for Spy {
     fn on_start(&mut self, control: &mut Control) {

@@ -44,6 +44,8 @@ const FAR_SLOWER_FOR_CALLERS: f64 = 1.6;
 const FAR_SLOWER_FOR_ARRIVALS: f64 = 3.0;
 /// With this many times the usual number in flight as well, that is acted on within the round.
 const SWAMPED: f64 = 5.0;
+/// While the usual reading has more variance than this, new ones are pooled with it.
+const ROUGH: f64 = 0.0025;
 #[derive(Clone, Debug)]
 enum Phase {
     /// Demand is met, and the limit stays out of its way.
@@ -186,7 +188,8 @@ impl Capacity {
         match (&self.phase, self.usual) {
             (Phase::Holding(_), _) => self.alignment.on_success(started_at, time),
             (Phase::Open | Phase::Rising { .. }, Some(usual))
-                if self.recent > FAR_SLOWER * usual.duration()
+                if usual.variance <= ROUGH
+                    && self.recent > FAR_SLOWER * usual.duration()
                     && in_flight as f64 > SWAMPED * (usual.in_flight + 2.0) =>
             {
                 self.watch(MARGIN * in_flight as f64);
@@ -267,7 +270,9 @@ impl Capacity {
         let bar = match self.phase {
             Phase::Holding(_) => FAR_SLOWER,
             _ if self.lateness(reading) == 1.0 => MARGIN,
-            _ if self.has_lost_throughput(reading) => FAR_SLOWER_FOR_CALLERS,
+            _ if self.has_lost_throughput(reading) && !self.backlog.is_piling_up() => {
+                FAR_SLOWER_FOR_CALLERS
+            }
             _ => FAR_SLOWER_FOR_ARRIVALS,
         };
         let is_slower = |usual: Reading| usual.rise_to(reading).at_least(2.0) > bar.ln();

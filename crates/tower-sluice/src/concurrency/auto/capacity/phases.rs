@@ -1,6 +1,6 @@
 //! What each phase does with a reading.
 
-use super::{BACKLOG_SLOPE, Capacity, MARGIN, Phase, TARGET_SLOPE};
+use super::{BACKLOG_SLOPE, Capacity, MARGIN, Phase, ROUGH, TARGET_SLOPE};
 use crate::concurrency::{
     Reason,
     auto::{
@@ -31,7 +31,7 @@ const FORGETTING: f64 = 0.0025;
 impl Capacity {
     pub(super) fn stay_open(&mut self, reading: Reading) {
         if let Some(usual) = &mut self.usual {
-            if usual.variance > FORGETTING {
+            if usual.variance > ROUGH {
                 *usual = usual.pooled(reading);
             }
             // It only falls. If it rose, so could a queue, unnoticed.
@@ -100,6 +100,8 @@ impl Capacity {
 
     pub(super) fn go_on_watching(&mut self, rounds: u32, first: Reading, reading: Reading) {
         if !self.is_far_slower(&reading) {
+            self.usual =
+                self.usual.map(|it| if it.variance > ROUGH { it.pooled(reading) } else { it });
             return self.resume(self.limit, reading);
         }
         let is_hurting = self.has_lost_throughput(&reading) || self.lateness(&reading) > 0.0;
@@ -117,7 +119,13 @@ impl Capacity {
         let is_lower = reading.in_flight < 0.95 * from.in_flight;
         let slope = if is_lower { from.slope_to(&reading) } else { Estimate::default() };
         let target = self.target_slope(&reading);
-        if let Some(undo) = undo.filter(|_| slope.value < HELPS.min(target)) {
+        // A cut adds to a backlog, so there it needs firmer grounds.
+        let has_helped = if target == BACKLOG_SLOPE {
+            slope.at_least(1.0) > TARGET_SLOPE
+        } else {
+            slope.value >= HELPS.min(target)
+        };
+        if let Some(undo) = undo.filter(|_| !has_helped) {
             // The backend is slower whatever we do.
             self.usual = Some(from);
             self.has_moved = true;
