@@ -5,7 +5,7 @@ use crate::{figures, json, stdout, with_file};
 #[test]
 fn it_meets_every_target_of_the_scoreboard() {
     let table = stdout(&["scoreboard", "--algorithm", "auto", "--seeds", "1"]);
-    assert_eq!(table.matches("| met ").count(), 90, "{table}");
+    assert_eq!(table.matches("| met ").count(), 91, "{table}");
 }
 
 /// Each seed starts at another time on the wall clock, which the controller's halves lie on.

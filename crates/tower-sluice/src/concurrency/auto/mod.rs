@@ -73,7 +73,9 @@ impl Algorithm for Auto {
         self.overload.expire(now);
         let is_at_limit = control.in_flight() >= self.capacity.limit();
         let has_waiters = self.had_waiters || control.waiting() > 0;
-        let is_held = is_at_limit || (has_waiters && !self.overload.is_active());
+        let is_lower_bound =
+            self.overload.limit(now) > self.capacity.limit() && control.spacing().is_zero();
+        let is_held = is_at_limit || (has_waiters && is_lower_bound);
         self.rounds.on_start(now, control.in_flight(), is_held);
         if is_at_limit {
             self.capacity.on_limit_reached();
