@@ -175,7 +175,7 @@ impl Auto {
 
     /// `time` is what a round has taken from the request, if anything.
     fn on_answer(&mut self, sample: &Sample, time: Option<Seconds>, control: &Control) {
-        self.stall.on_answer();
+        self.stall.on_answer(sample.held.as_secs_f64());
         if let Some(time) = time {
             let started_at = control.unix_time() - (control.now() - sample.started_at);
             self.capacity.on_success(started_at.as_secs_f64(), time, control.in_flight());

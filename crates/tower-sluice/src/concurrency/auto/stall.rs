@@ -6,6 +6,8 @@ use crate::concurrency::Control;
 const CHECK_EVERY: Seconds = 1.0;
 /// With no start for this many spans, one more request is let through.
 const STALL_IN_SPANS: f64 = 4.0;
+/// Each answer leaves this share of the slowest time before it.
+const SLOWEST_KEPT: f64 = 0.8;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Stall {
@@ -15,6 +17,8 @@ pub(super) struct Stall {
     /// How many have been let through with no answer since. Each doubles the wait for the next,
     /// so a backend that hangs gets few.
     unanswered: i32,
+    /// The longest time of the last few answers. Behind a cache, the mean says little of it.
+    slowest: Seconds,
 }
 
 impl Stall {
@@ -27,8 +31,9 @@ impl Stall {
         }
     }
 
-    pub(super) fn on_answer(&mut self) {
+    pub(super) fn on_answer(&mut self, held: Seconds) {
         self.unanswered = 0;
+        self.slowest = held.max(self.slowest * SLOWEST_KEPT);
     }
 
     pub(super) fn next_check(&self) -> Seconds {
@@ -59,8 +64,8 @@ impl Stall {
         } else if is_urgent {
             return Some(2 * in_flight);
         }
-        let patience =
-            (STALL_IN_SPANS * rounds.span()).max(CHECK_EVERY) * 2f64.powi(self.unanswered);
+        let patience = (STALL_IN_SPANS * rounds.span()).max(self.slowest).max(CHECK_EVERY)
+            * 2f64.powi(self.unanswered);
         (now - self.last_start >= patience).then(|| {
             self.unanswered += 1;
             in_flight + 1
