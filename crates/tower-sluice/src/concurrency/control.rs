@@ -124,7 +124,7 @@ impl Control {
     }
 
     /// Sets what the [snapshot](super::Snapshot::evidence) gives as the grounds for the limit.
-    pub fn set_evidence(&mut self, evidence: Option<Evidence>) {
+    pub(super) fn set_evidence(&mut self, evidence: Option<Evidence>) {
         self.evidence = evidence;
     }
 

@@ -31,8 +31,8 @@ pub struct Snapshot {
     pub waiting: usize,
     /// Why the limit, the spacing or the pause last changed.
     pub reason: Reason,
-    /// What the algorithm has seen that makes it hold requests back. `None` if it has no such
-    /// grounds, and raises the limit as far as demand needs.
+    /// What [`Auto`](super::Auto) has seen that makes it hold requests back. `None` if it has no
+    /// such grounds, and with any other algorithm.
     pub evidence: Option<Evidence>,
     /// The least time between two starts; zero unless the algorithm spaces requests.
     pub spacing: Duration,
