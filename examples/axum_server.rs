@@ -15,11 +15,8 @@ async fn main() -> Result<(), BoxError> {
     let api_key = |request: &Request| format!("{:?}", request.headers().get("x-api-key"));
     let bucket = LeakyBucketLayer::builder().rate(1, SECOND).capacity(1).key(api_key).build()?;
     let limit = AdaptiveConcurrencyLimitLayer::builder().queue(1_000, SECOND).http().build()?;
-    let app = Router::new().route("/", get("hello")).layer((
-        RejectionResponseLayer::new(),
-        bucket,
-        limit,
-    ));
+    let limits = (RejectionResponseLayer::new(), bucket.and(limit));
+    let app = Router::new().route("/", get("hello")).layer(limits);
 
     let (url, client) =
         (support::serve(app).await?, reqwest::Client::builder().no_proxy().build()?);

@@ -14,9 +14,10 @@ async fn main() -> Result<(), BoxError> {
     let (_reporter, health) = tonic_health::server::health_reporter();
     tokio::spawn(Server::builder().add_service(health).serve_with_incoming(incoming));
 
+    let rate = LeakyBucketLayer::builder().rate(10, Duration::from_secs(1)).grpc().build()?;
+    let limit = AdaptiveConcurrencyLimitLayer::builder().grpc().build()?;
     let channel = ServiceBuilder::new()
-        .layer(LeakyBucketLayer::builder().rate(10, Duration::from_secs(1)).grpc().build()?)
-        .layer(AdaptiveConcurrencyLimitLayer::builder().grpc().build()?)
+        .layer(rate.and(limit))
         .service(Channel::from_shared(url)?.connect().await?);
     let client = HealthClient::new(channel);
 

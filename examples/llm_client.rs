@@ -43,7 +43,7 @@ async fn main() -> Result<(), BoxError> {
         .hold(BodyHold::until_end().max_hold(5 * MINUTE))
         .build()?;
     let (quota, http) = (bucket.handle(), Client::builder().no_proxy().build()?);
-    let client = ServiceBuilder::new().layer(bucket).layer(limit).service(http.clone());
+    let client = ServiceBuilder::new().layer(bucket.and(limit)).service(http.clone());
 
     let start = tokio::time::Instant::now();
     for prompt in ["Hello", "Tell me more", "Thanks"] {

@@ -22,7 +22,8 @@ use tonic_health::pb::{
 };
 use tower::{Layer, ServiceBuilder};
 use tower_sluice::{
-    LeakyBucketLayer, Outcome, RejectReason, Rejected, WarmupRoutingLayer, http::BodyHold,
+    LeakyBucketLayer, Outcome, RejectReason, Rejected, WarmupRoutingLayer, grpc::GrpcRequest,
+    http::BodyHold,
 };
 
 use crate::support::*;
@@ -219,4 +220,25 @@ async fn all_three_layers_work_over_channels_which_must_never_be_called_unready(
         !dedicated.timeouts().is_empty()
             && shared.timeouts().len() + dedicated.timeouts().len() == 200
     );
+}
+
+#[tokio::test]
+async fn a_stack_has_keys_reads_trailers_and_takes_its_wait_off_the_timeout_once() {
+    const TIMEOUT: Duration = Duration::from_secs(90);
+    let (puppet, outcomes) = (Puppet::default(), Outcomes::default());
+    let bucket = || LeakyBucketLayer::builder().max_wait(HOUR).grpc();
+    let per_method = bucket().rate(1, 4 * SHORT).key(|it: &GrpcRequest| it.uri().path().to_owned());
+    let stack = (per_method.build().unwrap())
+        .and(bucket().rate(1_000, Duration::from_secs(1)).build().unwrap())
+        .and(outcomes.builder().grpc().build().unwrap());
+    let mut client = HealthClient::new(stack.layer(puppet.channel().await));
+
+    let _: Vec<_> = client.watch(ask("14")).await.unwrap().into_inner().collect().await;
+    assert_eq!(outcomes.take(), [Some(Outcome::OVERLOAD)]);
+    let start = tokio::time::Instant::now();
+    client.check(ask("ok")).await.unwrap();
+    client.check(ask_within("ok", TIMEOUT)).await.unwrap();
+    let sent = puppet.timeouts().pop().flatten().unwrap();
+    let left = Duration::from_micros(sent.strip_suffix('u').unwrap().parse().unwrap());
+    assert!(start.elapsed() >= 4 * SHORT && TIMEOUT - left <= start.elapsed(), "{sent}");
 }

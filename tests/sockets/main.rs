@@ -3,6 +3,7 @@
 mod axum_server;
 mod grpc;
 mod hyper_client;
+mod middleware;
 mod reqwest_client;
 mod streaming;
 mod support;

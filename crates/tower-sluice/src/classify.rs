@@ -87,10 +87,25 @@ pub(crate) fn judge<C: Classify<T, E>, T, E: 'static>(
     classifier: &C,
     result: &Result<T, E>,
 ) -> Outcome {
-    match result {
-        Err(error) if as_error(error).and_then(Rejected::find).is_some() => Outcome::Ignore,
-        _ => classifier.classify(result),
-    }
+    if is_refusal(result) { Outcome::Ignore } else { classifier.classify(result) }
+}
+
+/// Whether a limiter of ours refused the request, which was then never sent.
+#[inline]
+pub(crate) fn is_refusal<T, E: 'static>(result: &Result<T, E>) -> bool {
+    result.as_ref().is_err_and(|error| as_error(error).and_then(Rejected::find).is_some())
+}
+
+pub(crate) const LOST_CLASSIFIER: &str = "a classifier was replaced by a later `.classifier()`, \
+    `.http()` or `.grpc()`; to use your own with one of those, set it last";
+
+pub(crate) fn is_default<C>() -> bool {
+    type_name::<C>() == type_name::<DefaultClassifier>()
+}
+
+/// Whether replacing the classifier `C` loses one that the user has written.
+pub(crate) fn is_custom<C>() -> bool {
+    !type_name::<C>().starts_with(concat!(env!("CARGO_CRATE_NAME"), "::"))
 }
 
 /// Warns, once per layer, that the default classifier is judging HTTP responses.

@@ -59,6 +59,16 @@ impl Stamp {
     }
 
     #[inline]
+    pub(crate) fn from_nanos(nanos: u64) -> Self {
+        Self(nanos)
+    }
+
+    #[inline]
+    pub(crate) fn nanos(self) -> u64 {
+        self.0
+    }
+
+    #[inline]
     pub(crate) fn time(self) -> Duration {
         if self == Self::NEVER { NEVER } else { Duration::from_nanos(self.0) }
     }

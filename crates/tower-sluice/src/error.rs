@@ -98,7 +98,7 @@ impl fmt::Display for Rejected {
 impl Error for Rejected {
     #[cfg(feature = "grpc")]
     fn source(&self) -> Option<&(dyn Error + 'static)> {
-        Some(crate::grpc::status_for(self.reason))
+        Some(status_for(self.reason))
     }
 }
 
@@ -157,12 +157,36 @@ impl fmt::Display for RejectReason {
     }
 }
 
+/// tonic looks for a status among an error's sources, and reports `Unknown` if there is none.
+#[cfg(feature = "grpc")]
+fn status_for(reason: RejectReason) -> &'static tonic::Status {
+    use std::sync::LazyLock;
+
+    use tonic::Status;
+
+    static STATUSES: LazyLock<[Status; RejectReason::ALL.len()]> = LazyLock::new(|| {
+        RejectReason::ALL.map(|reason| match reason {
+            RejectReason::DeadlineExceeded => {
+                Status::deadline_exceeded(format!("request not sent: {reason}"))
+            }
+            _ => Status::resource_exhausted(format!("request not sent: {reason}")),
+        })
+    });
+    &STATUSES[reason as usize]
+}
+
 /// `error`, then its sources.
 pub(crate) fn causes<'a>(
     error: &'a (dyn Error + 'static),
 ) -> impl Iterator<Item = &'a (dyn Error + 'static)> {
     iter::successors(Some(error), |&error| {
-        // `io::Error::source` skips the error that it wraps.
+        // The `source` of these wrappers skips the error that they wrap.
+        #[cfg(feature = "reqwest-middleware")]
+        match error.downcast_ref() {
+            Some(reqwest_middleware::Error::Reqwest(wrapped)) => return Some(wrapped),
+            Some(reqwest_middleware::Error::Middleware(wrapped)) => return Some(wrapped.as_ref()),
+            None => {}
+        }
         match error.downcast_ref::<io::Error>().and_then(io::Error::get_ref) {
             Some(wrapped) => Some(wrapped),
             None => error.source(),
@@ -190,6 +214,8 @@ pub(crate) fn as_error(error: &dyn Any) -> Option<&(dyn Error + 'static)> {
         cast::<hyper_util::client::legacy::Error>,
         #[cfg(feature = "reqwest")]
         cast::<reqwest::Error>,
+        #[cfg(feature = "reqwest-middleware")]
+        cast::<reqwest_middleware::Error>,
         #[cfg(feature = "grpc")]
         cast::<tonic::transport::Error>,
         #[cfg(feature = "grpc")]

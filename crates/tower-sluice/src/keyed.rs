@@ -1,19 +1,25 @@
 //! State per key, in bounded memory.
 
 use std::{
-    collections::{HashMap, VecDeque},
-    hash::BuildHasher,
+    collections::VecDeque,
+    hash::{BuildHasher, Hasher, RandomState},
     sync::Arc,
     time::Duration,
 };
 
-use crate::error::{InvalidSetting, require};
+use hashbrown::HashTable;
+
+use crate::{
+    clock::Stamp,
+    error::{InvalidSetting, require},
+    sync::{Mutex, MutexGuard},
+};
 
 /// How many entries each new key looks at for eviction. More than one, so that the table shrinks.
 const EVICTION_PROBES: usize = 4;
 
-/// Keys that find the table full share this many entries, by hash.
-const OVERFLOW_ENTRIES: usize = 16;
+const KEYS_PER_SHARD: usize = 512;
+const MAX_SHARDS: usize = 1024;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct KeySettings {
@@ -66,104 +72,114 @@ pub(crate) trait Evict {
     fn may_evict(self: &Arc<Self>) -> bool;
 }
 
-struct Entry<T> {
-    value: Arc<T>,
-    last_used: Duration,
-}
-
-pub(crate) struct Keyed<T> {
-    settings: KeySettings,
-    entries: HashMap<Arc<str>, Entry<T>>,
-    /// The keys, in the order in which eviction looks at them.
-    rotation: VecDeque<Arc<str>>,
-    overflow: [Option<Arc<T>>; OVERFLOW_ENTRIES],
-}
-
 /// Whoever has a request waiting or in flight holds a reference.
-fn is_unused<T: Evict>(value: &Arc<T>) -> bool {
+pub(crate) fn is_unused<T: Evict>(value: &Arc<T>) -> bool {
     Arc::strong_count(value) == 1 && value.may_evict()
 }
 
-impl<T: Evict> Keyed<T> {
+struct Entry<T> {
+    key: Box<str>,
+    value: Arc<T>,
+    last_used: Stamp,
+}
+
+#[repr(align(64))] // A cache line each, so that threads on different shards don't slow each other.
+struct Shard<T>(Mutex<HashTable<Entry<T>>>);
+
+/// A map from keys to their state. It is in shards, so that growing it never moves many entries at
+/// once, and threads seldom want the same lock.
+pub(crate) struct KeyTable<T> {
+    settings: KeySettings,
+    hasher: RandomState,
+    shards: Box<[Shard<T>]>,
+    /// The keys' hashes, in the order in which eviction looks at them. Inserts hold this lock.
+    rotation: Mutex<VecDeque<u64>>,
+}
+
+impl<T: Evict> KeyTable<T> {
     pub(crate) fn new(settings: KeySettings) -> Self {
+        let count = (settings.max_keys / KEYS_PER_SHARD).clamp(1, MAX_SHARDS).next_power_of_two();
         Self {
             settings,
-            entries: HashMap::new(),
-            rotation: VecDeque::new(),
-            overflow: Default::default(),
+            hasher: RandomState::new(),
+            shards: (0..count).map(|_| Shard(Mutex::default())).collect(),
+            rotation: Mutex::default(),
         }
     }
 
     pub(crate) fn len(&self) -> usize {
-        self.entries.len()
+        self.rotation.lock().len()
+    }
+
+    #[inline]
+    pub(crate) fn hash(&self, key: &str) -> u64 {
+        let mut hasher = self.hasher.build_hasher();
+        hasher.write(key.as_bytes());
+        hasher.finish()
     }
 
     pub(crate) fn get(&self, key: &str) -> Option<Arc<T>> {
-        self.entries.get(key).map(|entry| entry.value.clone())
+        self.touch(key, Duration::ZERO)
     }
 
-    /// The entry that `key` uses now, its own or a shared one.
-    pub(crate) fn get_or_shared(&self, key: &str) -> Option<Arc<T>> {
-        self.get(key).or_else(|| self.overflow[self.overflow_index(key)].clone())
+    /// Looks a key up, and notes that it was used.
+    #[inline]
+    pub(crate) fn touch(&self, key: &str, now: Duration) -> Option<Arc<T>> {
+        let hash = self.hash(key);
+        let mut shard = self.shard(hash);
+        let entry = shard.find_mut(hash, |entry| *entry.key == *key)?;
+        entry.last_used = entry.last_used.max(Stamp::of(now));
+        Some(entry.value.clone())
     }
 
-    pub(crate) fn values(&self) -> impl Iterator<Item = &Arc<T>> {
-        self.entries.values().map(|entry| &entry.value).chain(self.overflow.iter().flatten())
+    /// Each shard is locked only while it is copied.
+    pub(crate) fn values(&self) -> impl Iterator<Item = Arc<T>> {
+        self.shards.iter().flat_map(|shard| {
+            shard.0.lock().iter().map(|entry| entry.value.clone()).collect::<Vec<_>>()
+        })
     }
 
-    /// The key's own entry, made if there is room for it.
+    /// The key's state, which is made if there is room for it.
     pub(crate) fn get_or_insert(
-        &mut self,
+        &self,
         key: &str,
         now: Duration,
-        make: impl FnOnce(&Arc<str>) -> Arc<T>,
+        make: impl FnOnce() -> Arc<T>,
     ) -> Option<Arc<T>> {
-        if let Some(entry) = self.entries.get_mut(key) {
-            entry.last_used = now;
-            return Some(entry.value.clone());
+        let rotation = &mut *self.rotation.lock();
+        if let Some(value) = self.touch(key, now) {
+            return Some(value);
         }
-        self.evict(now);
-        (self.len() < self.settings.max_keys).then(|| {
-            let key = Arc::from(key);
-            let value = make(&key);
-            self.rotation.push_back(key.clone());
-            self.entries.insert(key, Entry { value: value.clone(), last_used: now });
+        self.evict(rotation, now);
+        (rotation.len() < self.settings.max_keys).then(|| {
+            let (hash, value) = (self.hash(key), make());
+            let entry = Entry { key: key.into(), value: value.clone(), last_used: Stamp::of(now) };
+            self.shard(hash).insert_unique(hash, entry, |entry| self.hash(&entry.key));
+            rotation.push_back(hash);
             value
         })
     }
 
-    /// The key's own entry, or else one that it shares, for which `make` gets no key.
-    pub(crate) fn get_or_share(
-        &mut self,
-        key: &str,
-        now: Duration,
-        make: impl Fn(Option<&str>) -> Arc<T>,
-    ) -> Arc<T> {
-        if !self.entries.contains_key(key) {
-            // While the shared entry is busy, perhaps with this key, a new one would double its limit.
-            let shared = &mut self.overflow[self.overflow_index(key)];
-            shared.take_if(|shared| is_unused(shared));
-            if let Some(shared) = shared {
-                return shared.clone();
-            }
-        }
-        self.get_or_insert(key, now, |key| make(Some(key)))
-            .unwrap_or_else(|| self.overflow[self.overflow_index(key)].insert(make(None)).clone())
+    #[inline]
+    fn shard(&self, hash: u64) -> MutexGuard<'_, HashTable<Entry<T>>> {
+        // A shard's table uses the lowest and the highest bits.
+        self.shards[(hash >> 32) as usize & (self.shards.len() - 1)].0.lock()
     }
 
-    fn overflow_index(&self, key: &str) -> usize {
-        self.entries.hasher().hash_one(key) as usize % OVERFLOW_ENTRIES
-    }
-
-    fn evict(&mut self, now: Duration) {
-        for _ in 0..EVICTION_PROBES.min(self.len()) {
-            let Some(key) = self.rotation.pop_front() else { break };
-            let entry = &self.entries[&key];
-            let is_idle = now.saturating_sub(entry.last_used) >= self.settings.idle_timeout;
-            if (is_idle || self.len() >= self.settings.max_keys) && is_unused(&entry.value) {
-                self.entries.remove(&key);
+    fn evict(&self, rotation: &mut VecDeque<u64>, now: Duration) {
+        for _ in 0..EVICTION_PROBES.min(rotation.len()) {
+            let is_full = rotation.len() >= self.settings.max_keys;
+            let Some(hash) = rotation.pop_front() else { break };
+            let mut shard = self.shard(hash);
+            let Ok(found) = shard.find_entry(hash, |entry| self.hash(&entry.key) == hash) else {
+                unreachable!("the rotation has a hash for each entry");
+            };
+            let Entry { value, last_used, .. } = found.get();
+            let is_idle = now.saturating_sub(last_used.time()) >= self.settings.idle_timeout;
+            if (is_idle || is_full) && is_unused(value) {
+                found.remove();
             } else {
-                self.rotation.push_back(key);
+                rotation.push_back(hash);
             }
         }
     }

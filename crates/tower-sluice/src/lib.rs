@@ -12,9 +12,10 @@
 //! use tower_sluice::{AdaptiveConcurrencyLimitLayer, LeakyBucketLayer};
 //!
 //! # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), BoxError> {
+//! let rate = LeakyBucketLayer::builder().rate(100, Duration::from_secs(1)).build()?;
+//! let limit = AdaptiveConcurrencyLimitLayer::builder().build()?;
 //! let client = ServiceBuilder::new()
-//!     .layer(LeakyBucketLayer::builder().rate(100, Duration::from_secs(1)).build()?)
-//!     .layer(AdaptiveConcurrencyLimitLayer::builder().build()?)
+//!     .layer(rate.and(limit))
 //!     .timeout(Duration::from_secs(5))
 //!     .service(service_fn(|n: u32| async move { Ok::<_, BoxError>(n + 1) }));
 //!
@@ -25,10 +26,13 @@
 //! A layer's state is made in `build()`, and is shared by its clones and by every service made
 //! from it. `build()` works anywhere; waiting needs a tokio runtime with its timer enabled.
 //!
+//! Code that is not a tower service takes a [`Permit`] from either limiter, with `acquire()`.
+//!
 //! # Order
 //!
-//! Outermost first: retry, warm-up, then for each backend its own bucket, adaptive limit, timeout
-//! and client. With retry inside, the limiter would see a run of 429s as one slow success.
+//! Outermost first: retry, warm-up, then for each backend its limits, a timeout and the client.
+//! Join several limits in a [`stack`], so that they all hold at the backend.
+//! With retry inside, the limiter would see a run of 429s as one slow success.
 //!
 //! # Features
 //!
@@ -39,6 +43,7 @@
 //! | `http` | `.http()` on the builders: a classifier for `http::Response`; held bodies; the axum adapter |
 //! | `hyper` | `http`, and the errors of hyper and hyper-util's client |
 //! | `reqwest` | `hyper`, and reqwest's responses and errors |
+//! | `reqwest-middleware` | `reqwest`, and the limiters and stacks as middleware, for `ClientBuilder::with` |
 //! | `grpc` | `hyper`, and `.grpc()` on the builders, for tonic |
 //! | `serde` | Config structs for the builders, plans from files, and Vector's `request` block |
 //! | `file-store` | `serde`, and a file that keeps a warm-up's progress across restarts |
@@ -51,7 +56,7 @@
 //! A program that works with one release works with every later one: that covers types, features,
 //! config keys, metric names and stored warm-up state. Items hidden from these docs, and the text
 //! of errors and logs, are not covered. Each feature stays with the version of the crate that it
-//! names (hyper 1, reqwest 0.13, tonic 0.14), and metrics go to `metrics` 0.25.
+//! names (hyper 1, reqwest 0.13, reqwest-middleware 0.5, tonic 0.14), and metrics go to `metrics` 0.25.
 
 pub mod concurrency;
 #[cfg(feature = "serde")]
@@ -61,28 +66,34 @@ pub mod grpc;
 #[cfg(feature = "http")]
 pub mod http;
 pub mod leaky_bucket;
+pub mod stack;
 pub mod warmup;
 
+mod admission;
 mod classify;
 mod clock;
 mod error;
+mod guard;
+mod key_text;
 mod keyed;
 mod macros;
+mod permit;
 mod request;
 mod sync;
 mod telemetry;
-mod wait;
 
 pub use self::{
+    admission::{Backpressure, Mode, Queue},
     classify::{Classify, DefaultClassifier, Outcome},
     error::{BoxError, InvalidSetting, RejectReason, Rejected},
+    permit::{Acquire, Permit},
     request::{AnyRequest, Inspect, Inspector},
-    wait::{Backpressure, Mode, Queue},
 };
 #[doc(inline)]
 pub use self::{
     concurrency::{AdaptiveConcurrencyLimit, AdaptiveConcurrencyLimitLayer},
     leaky_bucket::{LeakyBucket, LeakyBucketLayer},
+    stack::{LimitStack, LimitStackLayer},
     warmup::{WarmupRouting, WarmupRoutingLayer},
 };
 

@@ -1,7 +1,6 @@
 //! What a layer reads from each request: its cost, key and deadline, and where it may go.
 
 use std::{
-    cell::Cell,
     fmt::{self, Display, Write},
     sync::Arc,
     time::Duration,
@@ -9,10 +8,7 @@ use std::{
 
 use tokio::time::Instant;
 
-use crate::{macros::debug_fields, sealed::Sealed};
-
-/// Longer keys are cut, which bounds memory and at worst makes two keys share a limit.
-const MAX_KEY_BYTES: usize = 256;
+use crate::{key_text::KeyText, macros::debug_fields, sealed::Sealed};
 
 /// The layer reads nothing from requests, and so takes any type of request.
 #[derive(Clone, Copy, Debug, Default)]
@@ -106,10 +102,12 @@ impl<Req> Inspect<Req> {
         Self { key: Some(Arc::new(write)), ..self }
     }
 
+    #[inline]
     pub(crate) fn cost(&self, request: &Req) -> u64 {
         self.cost.as_ref().map_or(1, |cost| cost(request))
     }
 
+    #[inline]
     pub(crate) fn deadline(&self, request: &Req) -> Option<Instant> {
         self.deadline.as_ref()?(request)
     }
@@ -128,41 +126,10 @@ impl<Req> Inspect<Req> {
     }
 
     /// Lends the request's key to `look_up`, if requests have keys.
+    #[inline]
     pub(crate) fn with_key<R>(&self, request: &Req, look_up: impl FnOnce(&str) -> R) -> Option<R> {
         let write = self.key.as_ref()?;
         Some(KeyText::lend(|text| write(request, text), look_up))
-    }
-}
-
-/// Lends `key` to `look_up`, in the form in which the key of a request would be.
-pub(crate) fn with_key<R>(key: impl Display, look_up: impl FnOnce(&str) -> R) -> R {
-    KeyText::lend(|text| write!(text, "{key}"), look_up)
-}
-
-struct KeyText(String);
-
-impl KeyText {
-    /// Writes a key into a reused buffer, so that looking up a known key allocates nothing.
-    fn lend<R>(write: impl FnOnce(&mut Self) -> fmt::Result, read: impl FnOnce(&str) -> R) -> R {
-        thread_local! {
-            static BUFFER: Cell<String> = const { Cell::new(String::new()) };
-        }
-        let mut text = Self(BUFFER.try_with(Cell::take).unwrap_or_default());
-        text.0.clear();
-        // An error only means that the key was cut short.
-        let _ = write(&mut text);
-        let result = read(&text.0);
-        let _ = BUFFER.try_with(|buffer| buffer.set(text.0));
-        result
-    }
-}
-
-impl Write for KeyText {
-    fn write_str(&mut self, part: &str) -> fmt::Result {
-        let room = (MAX_KEY_BYTES - self.0.len()).min(part.len());
-        let kept = (0..=room).rev().find_map(|end| part.get(..end)).unwrap_or_default();
-        self.0.push_str(kept);
-        if kept.len() == part.len() { Ok(()) } else { Err(fmt::Error) }
     }
 }
 

@@ -9,13 +9,8 @@ use loom::sync as primitives;
 use primitives::Mutex as RawMutex;
 pub(crate) use primitives::{
     MutexGuard,
-    atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering},
+    atomic::{AtomicBool, AtomicU64, Ordering},
 };
-
-/// `real`, or a size that the few steps of a model can reach.
-pub(crate) const fn unless_modelled(real: usize, modelled: usize) -> usize {
-    if cfg!(sluice_loom) { modelled } else { real }
-}
 
 /// A mutex that outlives panics, so that one in a user's algorithm can't stop all traffic.
 #[derive(Debug, Default)]

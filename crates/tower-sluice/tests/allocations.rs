@@ -54,11 +54,47 @@ fn a_call_that_does_not_wait_allocates_nothing() {
     assert_allocates_nothing(bucket().build().unwrap());
     assert_allocates_nothing(bucket().backpressure().build().unwrap());
 
+    let stack = limit().build().unwrap().and(bucket().build().unwrap());
+    assert_allocates_nothing(stack.and(bucket().key(|key: &u64| *key).build().unwrap()));
+
     let warmup = || WarmupRoutingLayer::builder().dedicated(echo()).build().unwrap();
     assert_allocates_nothing(warmup());
     let finished = warmup();
     finished.handle().finish();
     assert_allocates_nothing(finished);
+}
+
+#[test]
+fn a_permit_that_does_not_wait_allocates_nothing() {
+    let limit = AdaptiveConcurrencyLimitLayer::builder().build().unwrap();
+    let bucket = LeakyBucketLayer::builder().rate(1_000_000_000, SECOND).build().unwrap();
+    let cx = &mut Context::from_waker(Waker::noop());
+    let mut acquire = |count| {
+        for key in (0..count).map(|request| request % 4) {
+            assert!(pin!(limit.acquire().run(ready(Ok::<_, Infallible>(())))).poll(cx).is_ready());
+            assert!(pin!(bucket.acquire().key(key).cost(0)).poll(cx).is_ready());
+            assert!(limit.acquire().key(key).now().is_ok());
+        }
+    };
+    acquire(4);
+    assert_eq!(measure(|| acquire(20_000)).count_total, 0);
+}
+
+#[test]
+fn an_idle_key_of_a_bucket_takes_at_most_256_bytes_even_after_it_had_a_waiter() {
+    const COUNT: u64 = 10_000;
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let _timers = runtime.enter();
+    let bucket = LeakyBucketLayer::builder().rate(1, 3_600 * SECOND).capacity(2).build().unwrap();
+    let cx = &mut Context::from_waker(Waker::noop());
+    let heap = measure(|| {
+        for key in 0..COUNT {
+            let acquire = || bucket.acquire().key(format_args!("tenant-{key}"));
+            assert!(acquire().now().is_ok() && pin!(acquire()).poll(cx).is_pending());
+        }
+    });
+    assert_eq!(bucket.handle().key_count() as u64, COUNT);
+    assert!(heap.bytes_current as u64 <= 256 * COUNT, "{} each", heap.bytes_current as u64 / COUNT);
 }
 
 #[test]

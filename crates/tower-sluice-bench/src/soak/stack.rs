@@ -84,7 +84,7 @@ impl Stack {
             .http()
             .build()?;
         let service =
-            ServiceBuilder::new().layer(&warmup).layer(queued).layer(keyed).service(client(shared));
+            ServiceBuilder::new().layer(&warmup).layer(queued.and(keyed)).service(client(shared));
         Ok(Self { service: Service::new(service), warmup: warmup.handle(), buckets, limits })
     }
 

@@ -1,6 +1,8 @@
 //! The cost of a call that doesn't wait: `ready`, `call` and the response, in a loop.
 
 use std::{
+    convert::Infallible,
+    future::ready,
     hint::black_box,
     num::NonZeroU32,
     sync::{
@@ -10,27 +12,33 @@ use std::{
     time::Duration,
 };
 
-use futures_util::{FutureExt, future::BoxFuture};
+use futures_util::{FutureExt, TryFutureExt, future::BoxFuture};
 use governor::{Quota, RateLimiter};
 use metrics_exporter_prometheus::{PrometheusBuilder, PrometheusRecorder};
 use tokio::{runtime::Runtime, time::Instant};
-use tower::{BoxError, Layer, Service, ServiceBuilder, ServiceExt, limit::ConcurrencyLimit};
+use tower::{
+    BoxError, Layer, Service, ServiceBuilder, ServiceExt, limit::ConcurrencyLimit, service_fn,
+};
 use tower_resilience_adaptive::{AdaptiveLimiterLayer, Aimd};
 use tower_resilience_ratelimiter::RateLimiterLayer;
 use tower_sluice::{
-    AdaptiveConcurrencyLimitLayer, LeakyBucketLayer, WarmupRoutingLayer,
-    warmup::{Plan, Stage},
+    AdaptiveConcurrencyLimitLayer, Inspect, LeakyBucketLayer, Queue, WarmupRoutingLayer,
+    concurrency::{self, Algorithm, Auto, Control, Sample},
+    leaky_bucket,
+    warmup::{Controller, Gains, Plan, Stage},
 };
 
 use super::{OUT_OF_REACH, SECOND, backend, median, print_header, runtime};
 
 const ROUNDS: usize = 21;
-const CALLS_TO_SETTLE: u32 = 20_000;
+const KEYS: u64 = 10_000;
+/// Enough for nearly every key to have been seen.
+const CALLS_TO_SETTLE: u32 = 100_000;
 const CALLS_PER_ROUND: u32 = 200_000;
 
 const TOWER: &str = "tower `ConcurrencyLimit`";
 const TOWER_ACC: &str = "tower-acc AIMD";
-const GOVERNOR: &str = "governor, called directly";
+const GOVERNOR_KEYED: &str = "governor, 10,000 keys";
 
 /// Makes one thread's loop of so many calls.
 type Calls = Box<dyn Fn(u32) -> BoxFuture<'static, ()>>;
@@ -100,34 +108,77 @@ fn succeeded<T>(result: Result<T, impl ToString>) -> T {
     result.unwrap_or_else(|error| panic!("a call failed: {}", error.to_string()))
 }
 
+/// The default algorithm as it works below 100,000 requests a second, where it times every one.
+/// This loop is faster than that, so it has to be kept from skipping.
+#[derive(Clone, Default)]
+struct TimingEveryRequest(Auto);
+
+impl Algorithm for TimingEveryRequest {
+    fn on_start(&mut self, control: &mut Control) {
+        self.0.on_start(control);
+        control.skip(0);
+    }
+
+    fn on_finish(&mut self, sample: &Sample, control: &mut Control) {
+        self.0.on_finish(sample, control);
+    }
+
+    fn on_timer(&mut self, control: &mut Control) {
+        self.0.on_timer(control);
+    }
+}
+
+fn limit() -> concurrency::Builder {
+    // With room for both threads from the start, so that no call waits.
+    AdaptiveConcurrencyLimitLayer::builder()
+        .algorithm(TimingEveryRequest::default())
+        .min_concurrency(8)
+}
+
+fn bucket() -> leaky_bucket::Builder {
+    LeakyBucketLayer::builder().rate(OUT_OF_REACH.into(), SECOND)
+}
+
+/// The paths that ordinary traffic takes.
 fn ours(suffix: &str) -> Result<Vec<Subject>, BoxError> {
-    let limit = AdaptiveConcurrencyLimitLayer::builder().build()?;
-    let bucket = LeakyBucketLayer::builder().rate(OUT_OF_REACH.into(), SECOND).build()?;
-    let warmup = WarmupRoutingLayer::builder().dedicated(backend()).build()?;
+    // A coin that always says dedicated, under a cap that is never reached.
+    let eager = Controller::classic(Gains::new(0.0, 0.0, 0.0, 100.0), SECOND);
+    let plan = Plan::new([Stage::per_hour(1_000_000_000_000)])?;
+    let warmup = WarmupRoutingLayer::builder().controller(eager).plan(plan).dedicated(backend());
+    let keyed = bucket().key(|key: &u64| *key).build()?;
     Ok(vec![
-        Subject::service(format!("**adaptive limit**{suffix}"), limit.layer(backend())),
-        Subject::service(format!("**bucket**{suffix}"), bucket.layer(backend())),
-        Subject::service(format!("**warm-up**{suffix}"), warmup.layer(backend())),
+        Subject::service(format!("**adaptive limit**{suffix}"), limit().build()?.layer(backend())),
+        Subject::service(format!("**bucket**{suffix}"), bucket().build()?.layer(backend())),
+        Subject::service(format!("**warm-up**{suffix}"), warmup.build()?.layer(backend())),
+        Subject::service(format!("**bucket, 10,000 keys**{suffix}"), with_keys(keyed)),
     ])
 }
 
-/// The paths that default settings seldom take under a flood.
 fn our_other_paths() -> Result<Vec<Subject>, BoxError> {
-    let queue = AdaptiveConcurrencyLimitLayer::builder().queue(100, SECOND).build()?;
-    let bucket = LeakyBucketLayer::builder().rate(OUT_OF_REACH.into(), SECOND);
-    let (backpressure, exact) =
-        (bucket.clone().backpressure().build()?, bucket.allowance(Duration::ZERO).build()?);
-    let warmup = || WarmupRoutingLayer::builder().dedicated(backend());
-    let roomy = warmup().plan(Plan::new([Stage::per_hour(1_000_000_000_000)])?).build()?;
-    let finished = warmup().build()?;
-    finished.handle().finish();
+    let (queue, backpressure) =
+        (limit().queue(100, SECOND).build()?, bucket().backpressure().build()?);
+    let to_shared = WarmupRoutingLayer::builder().dedicated(backend()).build()?;
+    let stack = bucket().build()?.and(limit().build()?);
+    let permits = bucket().build()?;
+    let acquire = service_fn(move |()| permits.acquire().map_ok(drop));
     Ok(vec![
         Subject::service("adaptive limit, queue mode", queue.layer(backend())),
         Subject::service("bucket, back-pressure", backpressure.layer(backend())),
-        Subject::service("bucket, reading the clock each time", exact.layer(backend())),
-        Subject::service("warm-up, to dedicated under a cap", roomy.layer(backend())),
-        Subject::service("warm-up, plan ended", finished.layer(backend())),
+        Subject::service("bucket, a permit", acquire),
+        Subject::service("stack of bucket and limit", stack.layer(backend())),
+        Subject::service("warm-up, to shared", to_shared.layer(backend())),
     ])
+}
+
+fn random_key() -> u64 {
+    fastrand::u64(..KEYS)
+}
+
+fn with_keys(
+    layer: LeakyBucketLayer<Queue<Inspect<u64>>>,
+) -> impl Service<(), Error = BoxError, Future: Send> + Clone + Send + 'static {
+    let backend = service_fn(|_: u64| ready(Ok::<_, Infallible>(())));
+    layer.layer(backend).map_request(|()| random_key())
 }
 
 fn peers() -> Result<Vec<Subject>, BoxError> {
@@ -146,7 +197,12 @@ fn peers() -> Result<Vec<Subject>, BoxError> {
         let governor = governor.clone();
         async move { (0..count).for_each(|_| succeeded(governor.check())) }.boxed()
     };
-    let leaky = leaky_bucket::RateLimiter::builder().initial(rate).max(rate).refill(rate).build();
+    let keyed = Arc::new(RateLimiter::keyed(quota));
+    let keyed = move |count| {
+        let keyed = keyed.clone();
+        async move { (0..count).for_each(|_| succeeded(keyed.check_key(&random_key()))) }.boxed()
+    };
+    let leaky = ::leaky_bucket::RateLimiter::builder().initial(rate).max(rate).refill(rate).build();
     let leaky = Arc::new(leaky);
     let leaky = move |count| {
         let leaky = leaky.clone();
@@ -162,7 +218,8 @@ fn peers() -> Result<Vec<Subject>, BoxError> {
         Subject::service(TOWER_ACC, acc),
         Subject::service("tower-resilience adaptive", adaptive.layer(backend())),
         Subject::service("tower-resilience rate limiter", limiter.layer(backend())),
-        Subject { name: GOVERNOR.into(), calls: Box::new(governor) },
+        Subject { name: "governor, called directly".into(), calls: Box::new(governor) },
+        Subject { name: GOVERNOR_KEYED.into(), calls: Box::new(keyed) },
         Subject { name: "leaky-bucket, called directly".into(), calls: Box::new(leaky) },
     ])
 }
@@ -211,7 +268,7 @@ fn measure(threads: usize) -> Result<Vec<Row>, BoxError> {
 
 pub fn run() -> Result<(), BoxError> {
     let tables = [measure(1)?, measure(2)?];
-    let ratios = ["x tower's limit", "x tower-acc", "x governor"];
+    let ratios = ["x tower's limit", "x tower-acc", "x governor, keyed"];
     print_header(&[&["On 1 thread / on 2", "ns a call"], &ratios[..], &["Allocations"]].concat());
     for (index, Row { name, allocations, .. }) in tables[0].iter().enumerate() {
         let nanos =
@@ -224,7 +281,7 @@ pub fn run() -> Result<(), BoxError> {
             };
             tables.each_ref().map(ratio).join(" / ")
         };
-        let (nanos, ratios) = (nanos.join(" / "), [TOWER, TOWER_ACC, GOVERNOR].map(ratio_to));
+        let (nanos, ratios) = (nanos.join(" / "), [TOWER, TOWER_ACC, GOVERNOR_KEYED].map(ratio_to));
         println!("| {name} | {nanos} | {} | {allocations:.0} |", ratios.join(" | "));
     }
     Ok(())

@@ -3,6 +3,7 @@
 mod calls;
 mod client;
 mod crowd;
+mod keys;
 mod pacing;
 
 use std::{
@@ -28,6 +29,8 @@ enum Part {
     Pacing,
     /// The cost of a waiter, among a thousand and among a million.
     Crowd,
+    /// The memory of an idle key, and the longest calls among a million keys.
+    Keys,
     /// The throughput of a hyper client, with and without all three layers.
     Client,
 }
@@ -35,7 +38,7 @@ enum Part {
 #[derive(Debug, clap::Args)]
 pub struct Options {
     /// The parts to run.
-    #[arg(default_values = ["calls", "pacing", "crowd", "client"])]
+    #[arg(default_values = ["calls", "pacing", "crowd", "keys", "client"])]
     parts: Vec<Part>,
 }
 
@@ -45,6 +48,7 @@ pub fn run(options: &Options) -> Result<(), BoxError> {
             Part::Calls => calls::run(),
             Part::Pacing => pacing::run(),
             Part::Crowd => crowd::run(),
+            Part::Keys => keys::run(),
             Part::Client => client::run(),
         }?;
         println!();

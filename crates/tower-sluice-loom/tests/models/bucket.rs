@@ -1,4 +1,4 @@
-//! The wait list and its timer under the bucket.
+//! The wait queue and its timer under the bucket.
 
 use std::time::Duration;
 
@@ -46,7 +46,7 @@ fn waiters_that_are_due_together_reach_the_backend_in_order() {
 }
 
 #[test]
-fn a_newcomer_with_a_spare_slot_stays_behind_the_last_waiter() {
+fn a_newcomer_whose_slot_has_come_stays_behind_the_last_waiter() {
     model(|runtime| {
         let backend = Backend::default();
         let bucket = LeakyBucketLayer::builder().rate(100, SLOT).grace(HOUR);
@@ -61,7 +61,7 @@ fn a_newcomer_with_a_spare_slot_stays_behind_the_last_waiter() {
 }
 
 #[test]
-fn spare_slots_are_spent_once_with_the_lock_or_without() {
+fn slots_within_the_allowance_are_spent_once() {
     model(|runtime| {
         let (backend, slot) = (Backend::default(), Duration::from_micros(50));
         let bucket = LeakyBucketLayer::builder().rate(1, slot).max_wait(Duration::ZERO);

@@ -1,4 +1,4 @@
-//! The wait list under the adaptive limit.
+//! The wait queue under the adaptive limit.
 
 use std::time::Duration;
 
@@ -12,7 +12,7 @@ use tower_sluice::{
 
 use crate::support::*;
 
-/// Times only the first request, so that the others take no lock unless they wait.
+/// Times only the first request, which keeps the algorithm out of the way.
 #[derive(Clone)]
 struct Untimed;
 
@@ -127,7 +127,7 @@ fn a_newcomer_passes_a_woken_waiter_and_never_takes_its_slot() {
 }
 
 #[test]
-fn a_promise_that_lapses_as_it_is_used_leaks_nothing() {
+fn a_reservation_that_lapses_as_it_is_used_leaks_nothing() {
     const GRACE: Duration = Duration::from_millis(2);
     model(|runtime| {
         let backend = Backend::default();
@@ -146,7 +146,7 @@ fn a_promise_that_lapses_as_it_is_used_leaks_nothing() {
 }
 
 #[test]
-fn a_promise_that_is_used_while_a_cut_takes_a_turn_back_is_counted_once() {
+fn a_reservation_that_is_used_while_a_cut_takes_a_turn_back_is_counted_once() {
     model(|_| {
         let client = limit(1).build().unwrap().layer(Backend::default());
         let (holder, mut waiter) = (try_call(&client, 0), client.clone().oneshot(1));

@@ -5,8 +5,10 @@
 extern crate tower_sluice_loom as tower_sluice;
 
 mod bucket;
+mod keys;
 mod limit;
 #[path = "../../../tower-sluice/tests/behaviour/one_record.rs"]
 mod one_record;
 mod quota;
+mod stack;
 mod support;

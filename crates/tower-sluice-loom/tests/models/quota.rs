@@ -50,7 +50,7 @@ fn a_charge_for_an_unready_backend_comes_back_even_across_a_change_of_stage() {
 }
 
 #[test]
-fn a_cap_that_comes_back_after_the_end_stops_a_convoy() {
+fn a_cap_that_comes_back_after_the_end_holds_at_once() {
     model(|_| {
         let dedicated = Backend::default();
         let client =

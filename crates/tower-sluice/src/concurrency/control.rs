@@ -3,12 +3,29 @@
 use std::time::Duration;
 
 use super::{Evidence, Reason, Round};
-use crate::clock::{LONGEST_SPAN, NEVER};
+use crate::{
+    InvalidSetting,
+    clock::{LONGEST_SPAN, NEVER},
+    error::require,
+};
+
+/// The highest concurrency limit.
+pub(super) const MAX_LIMIT: usize = 1_000_000;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Bounds {
     pub(super) min: usize,
     pub(super) max: usize,
+}
+
+impl Bounds {
+    pub(super) fn new(min: usize, max: usize) -> Result<Self, InvalidSetting> {
+        let range = format_args!("from 1 to {MAX_LIMIT}");
+        require((1..=MAX_LIMIT).contains(&max), "max_concurrency_limit", max, range)?;
+        let range = format_args!("from 1 to the maximum, {max}");
+        require((1..=max).contains(&min), "min_concurrency", min, range)?;
+        Ok(Self { min, max })
+    }
 }
 
 /// An [`Algorithm`](super::Algorithm)'s view of its limiter, and its levers.
@@ -24,7 +41,8 @@ pub struct Control {
     pub(super) evidence: Option<Evidence>,
     pub(super) paused_until: Duration,
     pub(super) timer: Duration,
-    pub(super) skip: Option<usize>,
+    /// How many more requests go untimed.
+    pub(super) skip: usize,
     pub(super) round: Option<Round>,
     limit: usize,
     spacing: Duration,
@@ -43,7 +61,7 @@ impl Control {
             evidence: None,
             paused_until: Duration::ZERO,
             timer: NEVER,
-            skip: None,
+            skip: 0,
             round: None,
             limit: limit.clamp(bounds.min, bounds.max),
             spacing: Duration::ZERO,
@@ -134,10 +152,10 @@ impl Control {
         self.timer = self.now.saturating_add(delay);
     }
 
-    /// Leaves about the next `requests` requests untimed: they read no clock, take no lock, and
-    /// give no sample. For very high rates, where a few samples say as much as all.
+    /// Leaves the next `requests` requests untimed: they read no clock, and give no
+    /// sample. For very high rates, where a few samples say as much as all.
     pub fn skip(&mut self, requests: usize) {
-        self.skip = Some(requests);
+        self.skip = requests;
     }
 
     /// Reports a round of measurement to the layer's histograms, with the limit that it led to.

@@ -1,7 +1,7 @@
 //! A limit that doesn't adapt.
 
-use super::{Algorithm, Control, Sample, aimd::Windows};
-use crate::{InvalidSetting, error::require, wait::MAX_LIMIT};
+use super::{Algorithm, Control, Sample, aimd::Windows, control::MAX_LIMIT};
+use crate::{InvalidSetting, error::require};
 
 /// The weight of the newest window in the mean RTT, which only the metrics use.
 const EWMA_ALPHA: f64 = 0.4;

@@ -9,12 +9,10 @@ use std::{
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::{Hold, Slot, UntilResponse, gate::ConcurrencyGate};
+use super::{Hold, Slot, UntilResponse};
 use crate::{
-    BoxError, Classify, DefaultClassifier,
-    classify::judge,
+    BoxError, Classify, DefaultClassifier, admission::Dispatch, guard::poll_holding,
     macros::debug_fields,
-    wait::{Dispatch, poll_holding},
 };
 
 pin_project! {
@@ -44,7 +42,7 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let (result, slot) = ready!(poll_holding(this.future, this.slot, cx));
-        Poll::Ready(conclude(result, slot, this.classifier, this.hold))
+        Poll::Ready(slot.conclude(result, this.classifier, this.hold))
     }
 }
 
@@ -56,7 +54,7 @@ pin_project! {
         S: Service<Req>,
     {
         #[pin]
-        pub(super) dispatch: Dispatch<ConcurrencyGate, S, Req, S::Future>,
+        pub(super) dispatch: Dispatch<Slot, S, Req, S::Future>,
         pub(super) classifier: C,
         pub(super) hold: H,
     }
@@ -76,17 +74,6 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let (result, slot) = ready!(this.dispatch.poll(cx))?;
-        Poll::Ready(conclude(result, slot, this.classifier, this.hold).map_err(Into::into))
+        Poll::Ready(slot.conclude(result, this.classifier, this.hold).map_err(Into::into))
     }
-}
-
-#[inline(always)]
-fn conclude<T, E: 'static, H: Hold<T>>(
-    result: Result<T, E>,
-    mut slot: Slot,
-    classifier: &impl Classify<T, E>,
-    hold: &H,
-) -> Result<H::Response, E> {
-    slot.answer(judge(classifier, &result));
-    result.map(|response| hold.hold(response, slot))
 }

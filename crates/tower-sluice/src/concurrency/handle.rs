@@ -1,12 +1,12 @@
 //! Watching and changing a running limit.
 
-use std::{fmt::Display, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
-use super::{Evidence, Reason, control::Bounds, gate::ConcurrencyGate};
+use super::{Evidence, Reason, control::Bounds, policy::ConcurrencyPolicy};
 use crate::{
     InvalidSetting,
+    admission::{Limiter, Limiters, QueueLimits, snapshot_methods},
     macros::debug_fields,
-    wait::{Limiter, Limiters, QueueLimits},
 };
 
 /// Watches and changes an adaptive limit while traffic flows. Cheap to clone.
@@ -14,7 +14,7 @@ use crate::{
 /// Changes apply to every key.
 #[derive(Clone)]
 pub struct Handle {
-    pub(super) limiters: Arc<Limiters<ConcurrencyGate>>,
+    pub(crate) limiters: Arc<Limiters<ConcurrencyPolicy>>,
 }
 
 debug_fields!(Handle {});
@@ -41,25 +41,12 @@ pub struct Snapshot {
 }
 
 impl Handle {
-    /// The state of the limit. If requests have keys, use [`snapshot_for`](Self::snapshot_for).
-    pub fn snapshot(&self) -> Snapshot {
-        snapshot(self.limiters.main())
-    }
-
-    /// The state of one key's limit, or `None` if the key is new or was evicted.
-    pub fn snapshot_for(&self, key: impl Display) -> Option<Snapshot> {
-        self.limiters.find(key).as_deref().map(snapshot)
-    }
-
-    /// How many keys have a limit of their own.
-    pub fn key_count(&self) -> usize {
-        self.limiters.key_count()
-    }
+    snapshot_methods!(snapshot);
 
     /// Changes `min_concurrency` and `max_concurrency_limit`, and moves the limit inside them.
     pub fn set_bounds(&self, min: usize, max: usize) -> Result<(), InvalidSetting> {
-        self.limiters.reconfigure(|blueprint| {
-            blueprint.bounds = Bounds::new(min, max)?;
+        self.limiters.reconfigure(|settings| {
+            settings.bounds = Bounds::new(min, max)?;
             Ok(())
         })
     }
@@ -68,8 +55,8 @@ impl Handle {
     ///
     /// Requests that already wait keep their place, and at least the time that they were given.
     pub fn set_queue(&self, capacity: usize, max_wait: Duration) -> Result<(), InvalidSetting> {
-        self.limiters.reconfigure(|blueprint| {
-            let queue = blueprint.queue.as_mut().ok_or_else(|| {
+        self.limiters.reconfigure(|settings| {
+            let queue = settings.queue.as_mut().ok_or_else(|| {
                 InvalidSetting::new("queue", (capacity, max_wait), "unset in back-pressure mode")
             })?;
             *queue = QueueLimits { capacity, max_wait };
@@ -78,17 +65,17 @@ impl Handle {
     }
 }
 
-fn snapshot(limiter: &Limiter<ConcurrencyGate>) -> Snapshot {
-    limiter.update(|line| {
-        let control = &line.gate.control;
-        Snapshot {
-            limit: control.limit(),
-            in_flight: limiter.door.in_flight(),
-            waiting: line.waiting(),
-            reason: control.reason,
-            evidence: control.evidence,
-            spacing: control.spacing(),
-            paused_for: control.paused_until.saturating_sub(line.now()),
-        }
-    })
+fn snapshot(limiter: &Limiter<ConcurrencyPolicy>) -> Snapshot {
+    let queue = &mut limiter.lock().queue;
+    let (now, waiting) = (queue.now(), queue.waiting());
+    let ConcurrencyPolicy { control, in_flight, .. } = queue.policy();
+    Snapshot {
+        limit: control.limit(),
+        in_flight: *in_flight,
+        waiting,
+        reason: control.reason,
+        evidence: control.evidence,
+        spacing: control.spacing(),
+        paused_for: control.paused_until.saturating_sub(now),
+    }
 }

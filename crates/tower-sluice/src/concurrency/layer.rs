@@ -2,8 +2,8 @@
 
 use tower_layer::Layer;
 
-use super::{AdaptiveConcurrencyLimit, Builder, Handle, UntilResponse};
-use crate::{Backpressure, DefaultClassifier, macros::debug_fields, wait::Entrance};
+use super::{AdaptiveConcurrencyLimit, Handle, UntilResponse};
+use crate::{Backpressure, DefaultClassifier, admission::ServiceState, macros::debug_fields};
 
 /// Limits the requests in flight, and finds the limit that a backend can take.
 ///
@@ -12,20 +12,13 @@ use crate::{Backpressure, DefaultClassifier, macros::debug_fields, wait::Entranc
 #[derive(Clone)]
 pub struct AdaptiveConcurrencyLimitLayer<M = Backpressure, C = DefaultClassifier, H = UntilResponse>
 {
-    pub(super) handle: Handle,
-    pub(super) mode: M,
-    pub(super) classifier: C,
-    pub(super) hold: H,
+    pub(crate) handle: Handle,
+    pub(crate) mode: M,
+    pub(crate) classifier: C,
+    pub(crate) hold: H,
 }
 
 debug_fields!(AdaptiveConcurrencyLimitLayer < M, C, H > { handle });
-
-impl AdaptiveConcurrencyLimitLayer {
-    /// Starts a builder. Every setting has a default.
-    pub fn builder() -> Builder {
-        Builder::new()
-    }
-}
 
 impl<M, C, H> AdaptiveConcurrencyLimitLayer<M, C, H> {
     /// A handle to watch and change the limit.
@@ -41,7 +34,7 @@ impl<S, M: Clone, C: Clone, H: Clone> Layer<S> for AdaptiveConcurrencyLimitLayer
         let Self { handle, mode, classifier, hold } = self.clone();
         AdaptiveConcurrencyLimit {
             inner,
-            entrance: Entrance::new(handle.limiters),
+            state: ServiceState::new(handle.limiters),
             mode,
             classifier,
             hold,

@@ -26,16 +26,18 @@ mod control;
 mod evidence;
 mod fixed;
 mod future;
-mod gate;
 mod handle;
 mod layer;
+mod policy;
+mod reason;
 mod service;
 mod slot;
 mod telemetry;
+mod timing;
 
 pub use self::{
     aimd::Aimd,
-    algorithm::{Algorithm, Reason, Round, Sample},
+    algorithm::{Algorithm, Sample},
     auto::Auto,
     builder::Builder,
     control::Control,
@@ -44,6 +46,7 @@ pub use self::{
     future::{QueueFuture, ResponseFuture},
     handle::{Handle, Snapshot},
     layer::AdaptiveConcurrencyLimitLayer,
+    reason::{Reason, Round},
     service::AdaptiveConcurrencyLimit,
     slot::{Hold, Slot, UntilResponse},
 };

@@ -8,12 +8,12 @@ use std::{
 use tower::load::Load;
 use tower_service::Service;
 
-use super::{Handle, Hold, QueueFuture, ResponseFuture, UntilResponse, gate::ConcurrencyGate};
+use super::{Handle, Hold, QueueFuture, ResponseFuture, UntilResponse, policy::ConcurrencyPolicy};
 use crate::{
     Backpressure, BoxError, Classify, DefaultClassifier, Queue,
+    admission::ServiceState,
     macros::{debug_fields, inner_accessors},
     request::Inspector,
-    wait::Entrance,
 };
 
 /// Limits the requests in flight to `S`. Made by an
@@ -21,7 +21,7 @@ use crate::{
 #[derive(Clone)]
 pub struct AdaptiveConcurrencyLimit<S, M = Backpressure, C = DefaultClassifier, H = UntilResponse> {
     pub(super) inner: S,
-    pub(super) entrance: Entrance<ConcurrencyGate>,
+    pub(super) state: ServiceState<ConcurrencyPolicy>,
     pub(super) mode: M,
     pub(super) classifier: C,
     pub(super) hold: H,
@@ -34,13 +34,12 @@ impl<S, M, C, H> AdaptiveConcurrencyLimit<S, M, C, H> {
 
     /// A handle to the limit that this service shares with its layer.
     pub fn handle(&self) -> Handle {
-        Handle { limiters: self.entrance.limiters.clone() }
+        Handle { limiters: self.state.limiters.clone() }
     }
 
     #[inline]
     fn check_classifier<T>(&self) {
-        let telemetry = &self.entrance.limiters.main().shared.telemetry;
-        telemetry.misuse.check::<C, T>(&telemetry.identity.name);
+        self.state.limiters.main().telemetry.check_classifier::<C, T>();
     }
 }
 
@@ -56,13 +55,14 @@ where
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.entrance.poll_turn(cx, &mut self.inner)
+        self.state.poll_reserve(cx, &mut self.inner)
     }
 
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
         self.check_classifier::<S::Response>();
-        let (future, slot) = self.entrance.call(&mut self.inner, request);
+        let slot = self.state.redeem();
+        let future = self.inner.call(request);
         let (classifier, hold) = (self.classifier.clone(), self.hold.clone());
         ResponseFuture { future, slot: Some(slot), classifier, hold }
     }
@@ -81,13 +81,13 @@ where
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
-        self.entrance.poll_queue(cx, &mut self.inner)
+        self.state.poll_queue(cx, &mut self.inner)
     }
 
     #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
         self.check_classifier::<S::Response>();
-        let dispatch = self.entrance.enqueue(&mut self.inner, request, self.mode.0.get());
+        let dispatch = self.state.dispatch(&mut self.inner, request, self.mode.0.get());
         QueueFuture { dispatch, classifier: self.classifier.clone(), hold: self.hold.clone() }
     }
 }
@@ -99,9 +99,7 @@ impl<S, M, C, H> Load for AdaptiveConcurrencyLimit<S, M, C, H> {
     type Metric = f64;
 
     fn load(&self) -> f64 {
-        let limiter = self.entrance.limiters.main();
-        limiter.update(|line| {
-            (limiter.door.in_flight() + line.waiting()) as f64 / line.gate.control.limit() as f64
-        })
+        let queue = &mut self.state.limiters.main().lock().queue;
+        (queue.waiting() + queue.policy().in_flight) as f64 / queue.policy().control.limit() as f64
     }
 }

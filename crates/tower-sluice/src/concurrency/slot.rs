@@ -1,9 +1,18 @@
 //! The guard of one request in flight.
 
-use std::{mem, sync::Arc, time::Duration};
+use std::{mem, time::Duration};
 
-use super::{Control, Sample, gate::ConcurrencyGate};
-use crate::{Outcome, clock::Stamp, macros::debug_fields, wait::Limiter};
+use super::{
+    policy::{ConcurrencyPolicy, Event},
+    timing::Timing,
+};
+use crate::{
+    Classify, Outcome,
+    admission::{ClockUse, LimiterRef, Pass},
+    classify::judge,
+    clock::Stamp,
+    macros::debug_fields,
+};
 
 /// One request's place under the limit. Dropping it frees the place.
 ///
@@ -11,101 +20,35 @@ use crate::{Outcome, clock::Stamp, macros::debug_fields, wait::Limiter};
 /// has been reported by then. A success is reported when the slot is dropped, so until then
 /// [`Slot::finish`] can still overrule it.
 pub struct Slot {
-    place: Place,
+    limiter: LimiterRef<ConcurrencyPolicy>,
     report: Report,
+    is_held: bool,
 }
 
 debug_fields!(Slot {});
 
-/// Frees the place when dropped: after the slot's report, so that a cut applies before the place is
-/// given to another, and even if the algorithm panics.
-struct Place {
-    limiter: Arc<Limiter<ConcurrencyGate>>,
-    is_held: bool,
-}
-
-impl Place {
-    #[inline]
-    fn free(&mut self) {
-        if mem::take(&mut self.is_held) {
-            self.limiter.free_place();
-        }
-    }
-}
-
-impl Drop for Place {
-    #[inline]
-    fn drop(&mut self) {
-        self.free();
-    }
-}
-
 /// What the algorithm has still to be told.
 #[derive(Clone, Copy)]
-#[repr(u64)] // Whole words, for the same reason as `Stamp`.
 enum Report {
     Untimed,
     Timed(Timing),
     Done,
 }
 
-/// The events of a timed request. One that has not happened is at [`Stamp::NEVER`].
-#[derive(Clone, Copy)]
-pub(super) struct Timing {
-    sequence: u64,
-    in_flight: usize,
-    started_at: Stamp,
-    /// Only a success is noted here. Any other response ends the timing.
-    succeeded_at: Stamp,
-    pub(super) first_data_at: Stamp,
-    released_at: Stamp,
-}
+impl Pass for Slot {
+    type Limit = ConcurrencyPolicy;
 
-impl Timing {
-    pub(super) fn start(control: &Control) -> Self {
-        Self {
-            sequence: control.started,
-            in_flight: control.in_flight,
-            started_at: Stamp::of(control.now),
-            succeeded_at: Stamp::NEVER,
-            first_data_at: Stamp::NEVER,
-            released_at: Stamp::NEVER,
-        }
-    }
-
-    /// With no `outcome`, a request that has had a successful response is a success.
-    pub(super) fn sample(&self, now: Duration, outcome: Option<Outcome>) -> Sample {
-        let started_at = self.started_at.time();
-        let until = |event: Stamp| event.time().min(now).saturating_sub(started_at);
-        Sample {
-            sequence: self.sequence,
-            started_at,
-            rtt: until(self.succeeded_at),
-            outcome: outcome.or((self.succeeded_at != Stamp::NEVER).then_some(Outcome::Success)),
-            first_data: (self.first_data_at != Stamp::NEVER).then(|| until(self.first_data_at)),
-            held: until(self.released_at),
-            in_flight: self.in_flight,
-        }
+    #[inline]
+    fn new(limiter: LimiterRef<ConcurrencyPolicy>, timing: Option<Timing>) -> Self {
+        Self { limiter, report: timing.map_or(Report::Untimed, Report::Timed), is_held: true }
     }
 }
 
 impl Slot {
-    /// Takes charge of a place that the limiter has just given out.
-    #[inline]
-    pub(super) fn start(limiter: Arc<Limiter<ConcurrencyGate>>) -> Self {
-        let place = Place { limiter, is_held: true };
-        place.limiter.shared.telemetry.in_flight_changed(1.0);
-        if place.limiter.shared.take_skip() {
-            return Self { place, report: Report::Untimed };
-        }
-        let report = Report::Timed(place.limiter.start_timed());
-        Self { place, report }
-    }
-
     /// Frees the place, and reports `outcome` unless a failure has been reported already.
     #[inline]
     pub fn finish(mut self, outcome: Outcome) {
-        self.report(Some(outcome));
+        self.end(Some(outcome), None);
     }
 
     /// Reports that the first data of a stream has come. Only the first call counts.
@@ -117,48 +60,109 @@ impl Slot {
         if let Report::Timed(timing) = &mut self.report
             && timing.first_data_at == Stamp::NEVER
         {
-            self.place.limiter.report_first_data(timing);
+            let now = self.limiter.clock().now();
+            timing.first_data_at = Stamp::of(now);
+            report(&self.limiter, Event::FirstData(timing), false, now);
         }
     }
 
     /// Frees the place now, and leaves the outcome open.
     #[inline]
     pub fn release(&mut self) {
-        self.first_data();
-        if let Report::Timed(timing) = &mut self.report {
-            timing.released_at = timing.released_at.min(Stamp::of(self.place.limiter.now()));
-        }
-        self.place.free();
-    }
-
-    /// Notes that the response has come.
-    #[inline]
-    pub(super) fn answer(&mut self, outcome: Outcome) {
-        if outcome != Outcome::Success {
-            self.report(Some(outcome));
-        } else if let Report::Timed(timing) = &mut self.report {
-            timing.succeeded_at = Stamp::of(self.place.limiter.now());
-        }
-    }
-
-    #[inline]
-    fn report(&mut self, outcome: Option<Outcome>) {
-        let limiter = &*self.place.limiter;
-        match (mem::replace(&mut self.report, Report::Done), outcome) {
-            (Report::Timed(timing), _) => limiter.finish_timed(&timing, outcome),
-            (Report::Untimed, Some(Outcome::Overload { retry_after })) => {
-                limiter.untimed_overload(retry_after);
+        if let Report::Timed(timing) = &mut self.report
+            && self.is_held
+        {
+            let now = self.limiter.clock().now();
+            timing.released_at = Stamp::of(now);
+            if timing.first_data_at == Stamp::NEVER {
+                (timing.first_data_at, self.is_held) = (timing.released_at, false);
+                report(&self.limiter, Event::FirstData(timing), true, now);
             }
-            _ => {}
+        }
+        self.free();
+    }
+
+    /// Warns if a response of type `T` is more than the classifier `C` can judge.
+    pub(crate) fn check_classifier<C, T>(&self) {
+        self.limiter.telemetry.check_classifier::<C, T>();
+    }
+
+    /// Judges the request's result, and passes the slot on with a response.
+    #[inline(always)]
+    pub(crate) fn conclude<T, E: 'static, H: Hold<T>>(
+        mut self,
+        result: Result<T, E>,
+        classifier: &impl Classify<T, E>,
+        hold: &H,
+    ) -> Result<H::Response, E> {
+        match (judge(classifier, &result), &mut self.report) {
+            (Outcome::Success, Report::Timed(timing)) => {
+                timing.succeeded_at = Stamp::of(self.limiter.clock().now());
+            }
+            (Outcome::Success, _) => {}
+            (failure, _) => self.tell_outcome(Some(failure), false, None),
+        }
+        result.map(|response| hold.hold(response, self))
+    }
+
+    /// Drops the slot at the time of its response, which saves reading the clock again.
+    #[inline(always)]
+    fn end_at_response(mut self) {
+        let now = match &self.report {
+            Report::Timed(timing) if timing.succeeded_at != Stamp::NEVER => {
+                Some(timing.succeeded_at.time())
+            }
+            _ => None,
+        };
+        self.end(None, now);
+    }
+
+    /// The report and the freeing share one lock, so that a cut applies before the place is given
+    /// to another.
+    #[inline(always)]
+    fn end(&mut self, outcome: Option<Outcome>, now: Option<Duration>) {
+        self.tell_outcome(outcome, self.is_held, now);
+        self.free();
+    }
+
+    #[inline(always)]
+    fn tell_outcome(&mut self, outcome: Option<Outcome>, frees_slot: bool, now: Option<Duration>) {
+        let pending = mem::replace(&mut self.report, Report::Done);
+        let event = match (&pending, outcome) {
+            (Report::Timed(timing), _) => Event::Finish(timing, outcome),
+            (Report::Untimed, Some(Outcome::Overload { retry_after })) => {
+                Event::UntimedOverload(retry_after)
+            }
+            _ => return,
+        };
+        self.is_held &= !frees_slot;
+        report(&self.limiter, event, frees_slot, now.unwrap_or_else(|| self.limiter.clock().now()));
+    }
+
+    #[inline(always)]
+    fn free(&mut self) {
+        if mem::take(&mut self.is_held) {
+            self.limiter.lock_for(ClockUse::Always).queue.policy().free_slot();
         }
     }
+}
+
+fn report(
+    limiter: &LimiterRef<ConcurrencyPolicy>,
+    event: Event<'_>,
+    frees_slot: bool,
+    now: Duration,
+) {
+    let queue = &mut limiter.lock_at(now).queue;
+    let (now, waiting) = (queue.now(), queue.waiting());
+    queue.policy().report(event, frees_slot, now, waiting);
 }
 
 impl Drop for Slot {
     #[inline]
     fn drop(&mut self) {
-        if let Report::Timed(_) = self.report {
-            self.report(None);
+        if self.is_held || matches!(self.report, Report::Timed(_)) {
+            self.end(None, None);
         }
     }
 }
@@ -188,7 +192,8 @@ impl<T> Hold<T> for UntilResponse {
     type Response = T;
 
     #[inline]
-    fn hold(&self, response: T, _slot: Slot) -> T {
+    fn hold(&self, response: T, slot: Slot) -> T {
+        slot.end_at_response();
         response
     }
 }

@@ -1,35 +1,18 @@
 //! The adaptive limit's metrics and logs. The seven histograms are named as Vector names them.
 
-use std::{
-    sync::{
-        Arc, OnceLock,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use metrics::{Counter, Gauge, Histogram, Unit};
 
 use super::{Control, Reason, Round, Sample};
 use crate::{
     Outcome,
-    classify::MisuseWarning,
+    admission::{LayerMetrics, MetricNames, Telemetry},
     sync::Mutex,
     telemetry::Identity,
-    wait::{LineMetricNames, LineMetrics},
 };
 
-const WARNING_INTERVAL: Duration = Duration::from_secs(5);
-
-const LINE_METRICS: LineMetricNames = LineMetricNames {
-    depth: "adaptive_concurrency_queue_depth",
-    wait: "adaptive_concurrency_wait_seconds",
-    released: "adaptive_concurrency_released_total",
-    rejected: "adaptive_concurrency_rejected_total",
-};
-
-pub(super) struct Metrics {
-    pub(super) line: LineMetrics,
+pub(crate) struct Metrics {
     current_limit: Gauge,
     current_in_flight: Gauge,
     spacing: Gauge,
@@ -43,13 +26,20 @@ pub(super) struct Metrics {
     changes: Mutex<Vec<(Reason, Counter)>>,
 }
 
-impl Metrics {
+impl LayerMetrics for Metrics {
+    const NAMES: MetricNames = MetricNames {
+        depth: "adaptive_concurrency_queue_depth",
+        wait: "adaptive_concurrency_wait_seconds",
+        released: "adaptive_concurrency_released_total",
+        rejected: "adaptive_concurrency_rejected_total",
+        over_limit: "adaptive_concurrency_over_limit_total",
+    };
+
     fn register(id: &Identity) -> Self {
         let seconds = |name, help| id.histogram(name, Unit::Seconds, help);
         let count = |name, help| id.histogram(name, Unit::Count, help);
         let gauge = |name, help| id.gauge(name, Unit::Count, help);
         Self {
-            line: LineMetrics::register(id, &LINE_METRICS),
             current_limit: gauge("adaptive_concurrency_current_limit", "The limit now"),
             current_in_flight: gauge(
                 "adaptive_concurrency_current_in_flight",
@@ -87,6 +77,26 @@ impl Metrics {
             ),
         }
     }
+}
+
+impl Metrics {
+    #[inline]
+    pub(super) fn in_flight_changed(&self, change: f64) {
+        self.current_in_flight.increment(change);
+    }
+
+    #[inline]
+    pub(super) fn started(&self, in_flight: usize) {
+        self.in_flight.record(in_flight as f64);
+    }
+
+    #[inline]
+    pub(super) fn finished(&self, sample: &Sample, others_in_flight: usize) {
+        self.in_flight.record(others_in_flight as f64);
+        if sample.outcome == Some(Outcome::Success) {
+            self.observed_rtt.record(sample.rtt);
+        }
+    }
 
     fn count_change(&self, id: &Identity, reason: Reason) {
         let mut counters = self.changes.lock();
@@ -115,59 +125,9 @@ fn change_counter(id: &Identity, reason: Reason) -> Counter {
     id.with("reason", reason.as_str()).counter("adaptive_concurrency_limit_changes_total", help)
 }
 
-pub(super) struct Telemetry {
-    pub(super) identity: Identity,
-    pub(super) misuse: MisuseWarning,
-    /// Registered at the first request, so that a recorder may be installed after `build()`.
-    metrics: OnceLock<Metrics>,
-    next_warning_ms: AtomicU64,
-}
-
-impl Telemetry {
-    pub(super) fn new(identity: Identity) -> Self {
-        Self {
-            identity,
-            misuse: MisuseWarning::default(),
-            metrics: OnceLock::new(),
-            next_warning_ms: AtomicU64::new(0),
-        }
-    }
-
-    #[inline]
-    pub(super) fn metrics(&self) -> &Metrics {
-        self.metrics.get_or_init(|| Metrics::register(&self.identity))
-    }
-
-    #[inline]
-    pub(super) fn in_flight_changed(&self, change: f64) {
-        self.metrics().current_in_flight.increment(change);
-    }
-
-    pub(super) fn started(&self, in_flight: usize) {
-        self.metrics().in_flight.record(in_flight as f64);
-    }
-
-    pub(super) fn finished(&self, sample: &Sample, others_in_flight: usize) {
-        self.metrics().in_flight.record(others_in_flight as f64);
-        if sample.outcome == Some(Outcome::Success) {
-            self.metrics().observed_rtt.record(sample.rtt);
-        }
-    }
-
-    pub(super) fn held_back(&self, now: Duration, waiting: usize) {
-        let postpone = |next| {
-            (now.as_millis() as u64 >= next).then(|| (now + WARNING_INTERVAL).as_millis() as u64)
-        };
-        if self.next_warning_ms.fetch_update(Relaxed, Relaxed, postpone).is_ok() {
-            let name = self.identity.name.as_str();
-            tracing::warn!(name, waiting, "requests are held back by the concurrency limit");
-        }
-    }
-}
-
 /// What one limiter has told its telemetry so far.
 pub(super) struct Reported {
-    telemetry: Arc<Telemetry>,
+    telemetry: Arc<Telemetry<Metrics>>,
     /// Its share of the limit gauge, which is the sum over all keys. Zero before the first request.
     limit: usize,
     spacing: Duration,
@@ -175,13 +135,29 @@ pub(super) struct Reported {
 }
 
 impl Reported {
-    pub(super) fn new(telemetry: Arc<Telemetry>) -> Self {
+    pub(super) fn new(telemetry: Arc<Telemetry<Metrics>>) -> Self {
         Self { telemetry, limit: 0, spacing: Duration::ZERO, paused_until: Duration::ZERO }
     }
 
+    #[inline]
+    pub(super) fn metrics(&self) -> &Metrics {
+        self.telemetry.layer()
+    }
+
+    #[inline]
     pub(super) fn catch_up(&mut self, control: &mut Control) {
+        let is_as_reported = control.round.is_none()
+            && (control.limit(), control.spacing(), control.paused_until)
+                == (self.limit, self.spacing, self.paused_until);
+        if !is_as_reported {
+            self.report_changes(control);
+        }
+    }
+
+    #[cold]
+    fn report_changes(&mut self, control: &mut Control) {
         if let Some(round) = control.round.take() {
-            self.telemetry.metrics().round_ended(round, control.limit());
+            self.telemetry.layer().round_ended(round, control.limit());
         }
         let (limit, spacing) = (control.limit(), control.spacing());
         let paused = control.paused_until > self.paused_until && self.paused_until <= control.now;
@@ -189,7 +165,7 @@ impl Reported {
         if control.started == 0 || (limit == self.limit && spacing == self.spacing && !paused) {
             return;
         }
-        let (identity, metrics) = (&self.telemetry.identity, self.telemetry.metrics());
+        let (identity, metrics) = (&self.telemetry.identity, self.telemetry.layer());
         metrics.current_limit.increment(limit as f64 - self.limit as f64);
         if spacing != self.spacing {
             metrics.spacing.set(spacing);
@@ -212,7 +188,7 @@ impl Reported {
 
 impl Drop for Reported {
     fn drop(&mut self) {
-        if let Some(metrics) = self.telemetry.metrics.get() {
+        if let Some(metrics) = self.telemetry.layer_if_registered() {
             metrics.current_limit.decrement(self.limit as f64);
         }
     }

@@ -49,12 +49,12 @@ impl<M, C> Builder<M, C> {
             config.request_rate.map(|rate| Rate::requests(rate.quota(), rate.period()));
         let more = config.rates.iter().flatten().copied();
         let rates: Vec<_> = config.rate.into_iter().chain(more).chain(by_request).collect();
-        let shape = self.shape_mut();
+        let settings = self.settings_mut();
         if !rates.is_empty() {
-            shape.rates = rates;
+            settings.rates = rates;
         }
-        shape.capacity = config.capacity.or(shape.capacity);
-        shape.max_wait = config.max_wait.or(shape.max_wait);
+        settings.capacity = config.capacity.or(settings.capacity);
+        settings.max_wait = config.max_wait.or(settings.max_wait);
         self = set(self, config.allowance, Self::allowance);
         self = set(self, config.grace, Self::grace);
         Ok(set(self, config.max_pause, Self::max_pause))

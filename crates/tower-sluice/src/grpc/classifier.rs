@@ -1,18 +1,18 @@
 //! The gRPC classifier.
 
-use std::{error::Error, time::Duration};
+use std::error::Error;
 
-use http::{HeaderMap, Response};
-use tonic::{Code, ConnectError, Status, TimeoutExpired};
+use http::Response;
+use tonic::{ConnectError, Status, TimeoutExpired};
 
 use crate::{
     Classify, Outcome,
     error::{as_error, causes},
-    http::HttpClassifier,
+    http::{
+        HttpClassifier,
+        grpc_status::{PUSHBACK, TONIC_TIMEOUT, judge, judge_status},
+    },
 };
-
-const PUSHBACK: &str = "grpc-retry-pushback-ms";
-const TONIC_TIMEOUT: &str = "Timeout expired";
 
 /// Classifies gRPC responses by their `grpc-status`, and tonic's errors.
 ///
@@ -42,16 +42,6 @@ impl<B, E: 'static> Classify<Response<B>, E> for GrpcClassifier {
     }
 }
 
-/// The verdict on headers or trailers, if they have a status.
-pub(crate) fn judge_status(headers: &HeaderMap) -> Option<Outcome> {
-    let code = Code::from_bytes(headers.get(Status::GRPC_STATUS)?.as_bytes());
-    let text = |name| headers.get(name).and_then(|value| value.to_str().ok());
-    // The message is percent-encoded, though servers differ on whether that includes spaces.
-    let is_timeout =
-        || text("grpc-message").is_some_and(|it| matches!(it, "Timeout%20expired" | TONIC_TIMEOUT));
-    Some(judge(code, code == Code::Cancelled && is_timeout(), text(PUSHBACK)))
-}
-
 fn judge_tonic_error(error: &(dyn Error + 'static)) -> Option<Outcome> {
     if error.is::<TimeoutExpired>() || error.is::<ConnectError>() {
         return Some(Outcome::OVERLOAD);
@@ -60,18 +50,4 @@ fn judge_tonic_error(error: &(dyn Error + 'static)) -> Option<Outcome> {
     let status = error.downcast_ref::<Status>().filter(|status| status.source().is_none())?;
     let pushback = status.metadata().get(PUSHBACK).and_then(|value| value.to_str().ok());
     Some(judge(status.code(), status.message() == TONIC_TIMEOUT, pushback))
-}
-
-fn judge(code: Code, is_timeout: bool, pushback: Option<&str>) -> Outcome {
-    // A negative or malformed pushback means "don't retry", which is for a retry layer to act on.
-    let retry_after =
-        pushback.and_then(|millis| millis.trim().parse().ok()).map(Duration::from_millis);
-    match code {
-        Code::Ok => Outcome::Success,
-        Code::ResourceExhausted | Code::Unavailable | Code::DeadlineExceeded => {
-            Outcome::Overload { retry_after }
-        }
-        Code::Cancelled if is_timeout => Outcome::Overload { retry_after },
-        _ => Outcome::Ignore,
-    }
 }

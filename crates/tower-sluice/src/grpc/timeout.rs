@@ -4,8 +4,10 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::GrpcRequest;
 use crate::Inspect;
+
+/// The request that tonic's clients and servers pass through their layers.
+pub type GrpcRequest = http::Request<tonic::body::Body>;
 
 const HEADER: &str = "grpc-timeout";
 const MAX_DIGITS: u32 = 8;
@@ -21,7 +23,7 @@ const UNITS: [(char, u64); 6] = [
 ];
 
 /// Makes time in our queue count against the timeout.
-pub(crate) fn with_timeout(inspect: Inspect<GrpcRequest>) -> Inspect<GrpcRequest> {
+pub(super) fn with_timeout(inspect: Inspect<GrpcRequest>) -> Inspect<GrpcRequest> {
     inspect
         .and_deadline(|request| Instant::now().checked_add(read(request)?))
         .and_shorten_timeout(shorten)

@@ -132,7 +132,7 @@ impl<B: Body<Error: 'static>> Body for HeldBody<B> {
 
 fn judge_last<T>(_frame: &Frame<T>) -> Outcome {
     #[cfg(feature = "grpc")]
-    if let Some(outcome) = _frame.trailers_ref().and_then(crate::grpc::judge_status) {
+    if let Some(outcome) = _frame.trailers_ref().and_then(super::grpc_status::judge_status) {
         return outcome;
     }
     Outcome::Success

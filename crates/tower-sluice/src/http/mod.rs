@@ -2,7 +2,12 @@
 
 mod backend;
 mod body;
+mod builders;
 mod classifier;
+#[cfg(feature = "grpc")]
+pub(crate) mod grpc_status;
+#[cfg(feature = "reqwest-middleware")]
+mod middleware;
 mod rejection;
 #[cfg(feature = "reqwest")]
 mod reqwest;

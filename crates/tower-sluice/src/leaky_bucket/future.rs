@@ -9,22 +9,15 @@ use std::{
 use pin_project_lite::pin_project;
 use tower_service::Service;
 
-use super::gate::BucketGate;
-use crate::{
-    BoxError, Classify, DefaultClassifier, Outcome,
-    classify::judge,
-    macros::debug_fields,
-    wait::{Dispatch, Gate},
-};
-
-type Pass = <BucketGate as Gate>::Pass;
+use super::charge::Charge;
+use crate::{BoxError, Classify, DefaultClassifier, admission::Dispatch, macros::debug_fields};
 
 pin_project! {
     /// The future of a [`LeakyBucket`](super::LeakyBucket) in back-pressure mode.
     pub struct ResponseFuture<F, C = DefaultClassifier> {
         #[pin]
         pub(super) future: F,
-        pub(super) pass: Pass,
+        pub(super) charge: Option<Charge>,
         pub(super) classifier: C,
     }
 }
@@ -43,7 +36,9 @@ where
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<F::Output> {
         let this = self.project();
         let result = ready!(this.future.poll(cx));
-        honour_retry_delay(&result, this.pass.take(), this.classifier);
+        if let Some(charge) = this.charge.take() {
+            charge.conclude(&result, this.classifier);
+        }
         Poll::Ready(result)
     }
 }
@@ -56,7 +51,7 @@ pin_project! {
         S: Service<Req>,
     {
         #[pin]
-        pub(super) dispatch: Dispatch<BucketGate, S, Req, S::Future>,
+        pub(super) dispatch: Dispatch<Charge, S, Req, S::Future>,
         pub(super) classifier: C,
     }
 }
@@ -73,21 +68,8 @@ where
     #[inline]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
-        let (result, pass) = ready!(this.dispatch.poll(cx))?;
-        honour_retry_delay(&result, pass, this.classifier);
+        let (result, charge) = ready!(this.dispatch.poll(cx))?;
+        charge.conclude(&result, this.classifier);
         Poll::Ready(result.map_err(Into::into))
-    }
-}
-
-#[inline]
-fn honour_retry_delay<T, E: 'static>(
-    result: &Result<T, E>,
-    pass: Pass,
-    classifier: &impl Classify<T, E>,
-) {
-    if let Some(limiter) = pass
-        && let Outcome::Overload { retry_after: Some(delay) } = judge(classifier, result)
-    {
-        limiter.pause(delay);
     }
 }

@@ -2,15 +2,11 @@
 
 use std::{fmt::Display, sync::Arc, time::Duration};
 
-use super::{
-    Rate,
-    gate::{BucketGate, Shape},
-};
+use super::{Rate, policy::RatePolicy, settings::Settings};
 use crate::{
     InvalidSetting,
+    admission::{Limiter, Limiters, snapshot_methods},
     macros::debug_fields,
-    request::with_key,
-    wait::{Limiter, Limiters},
 };
 
 /// Watches and changes a bucket while traffic flows. Cheap to clone.
@@ -19,7 +15,7 @@ use crate::{
 /// Requests that already wait keep their place, and at least the time that they were given.
 #[derive(Clone)]
 pub struct Handle {
-    pub(super) limiters: Arc<Limiters<BucketGate>>,
+    pub(crate) limiters: Arc<Limiters<RatePolicy>>,
 }
 
 debug_fields!(Handle {});
@@ -41,20 +37,7 @@ pub struct Snapshot {
 }
 
 impl Handle {
-    /// The state of the bucket. If requests have keys, use [`snapshot_for`](Self::snapshot_for).
-    pub fn snapshot(&self) -> Snapshot {
-        snapshot(self.limiters.main())
-    }
-
-    /// The state of one key's bucket, or `None` if the key is new or was evicted.
-    pub fn snapshot_for(&self, key: impl Display) -> Option<Snapshot> {
-        self.limiters.find(key).as_deref().map(snapshot)
-    }
-
-    /// How many keys have a bucket of their own.
-    pub fn key_count(&self) -> usize {
-        self.limiters.key_count()
-    }
+    snapshot_methods!(snapshot);
 
     /// Replaces all rates by `quota` per `period`. Those who wait drain at the new rate.
     pub fn set_rate(&self, quota: u64, period: Duration) -> Result<(), InvalidSetting> {
@@ -64,17 +47,17 @@ impl Handle {
     /// Replaces all rates.
     pub fn set_rates(&self, rates: impl IntoIterator<Item = Rate>) -> Result<(), InvalidSetting> {
         let rates = rates.into_iter().collect();
-        self.reshape(|shape| shape.rates = rates)
+        self.change(|settings| settings.rates = rates)
     }
 
     /// Changes the capacity. It is an error in back-pressure mode.
     pub fn set_capacity(&self, capacity: usize) -> Result<(), InvalidSetting> {
-        self.reshape(|shape| shape.capacity = Some(capacity))
+        self.change(|settings| settings.capacity = Some(capacity))
     }
 
     /// Changes the wait timeout. It is an error in back-pressure mode.
     pub fn set_max_wait(&self, max_wait: Duration) -> Result<(), InvalidSetting> {
-        self.reshape(|shape| shape.max_wait = Some(max_wait))
+        self.change(|settings| settings.max_wait = Some(max_wait))
     }
 
     /// Corrects the charge for a request that was sent with a cost of `estimated`.
@@ -82,35 +65,30 @@ impl Handle {
     /// A higher cost delays the next requests. A lower one brings them forward, but never earns
     /// a burst.
     pub fn settle(&self, estimated: u64, actual: u64) {
-        settle(self.limiters.main(), estimated, actual);
+        self.limiters.main().settle_cost(estimated, actual);
     }
 
     /// [`settle`](Self::settle), for a request with a key.
     pub fn settle_for(&self, key: impl Display, estimated: u64, actual: u64) {
-        settle(&with_key(key, |key| self.limiters.for_key(key)), estimated, actual);
+        self.limiters.for_key(key).settle_cost(estimated, actual);
     }
 
-    fn reshape(&self, change: impl FnOnce(&mut Shape)) -> Result<(), InvalidSetting> {
-        self.limiters.reconfigure(|blueprint| {
-            change(&mut blueprint.shape);
-            blueprint.shape.validate()
+    fn change(&self, change: impl FnOnce(&mut Settings)) -> Result<(), InvalidSetting> {
+        self.limiters.reconfigure(|settings| {
+            change(settings);
+            settings.validate()
         })
     }
 }
 
-fn settle(limiter: &Limiter<BucketGate>, estimated: u64, actual: u64) {
-    limiter.update(|line| {
-        let now = line.now();
-        line.gate.schedule().settle(now, estimated, actual);
-    });
-}
-
-fn snapshot(limiter: &Limiter<BucketGate>) -> Snapshot {
-    limiter.update(|line| Snapshot {
-        rates: line.gate.rates.clone(),
-        waiting: line.waiting(),
-        capacity: line.limits().map(|limits| limits.capacity),
-        max_wait: line.limits().map(|limits| limits.max_wait),
-        paused_for: line.gate.paused_until.saturating_sub(line.now()),
-    })
+fn snapshot(limiter: &Limiter<RatePolicy>) -> Snapshot {
+    let state = &mut *limiter.lock();
+    let limits = state.current.rules.limits;
+    Snapshot {
+        rates: state.current.settings.rates.clone(),
+        waiting: state.queue.waiting(),
+        capacity: limits.map(|limits| limits.capacity),
+        max_wait: limits.map(|limits| limits.max_wait),
+        paused_for: state.queue.policy().paused_until().saturating_sub(state.queue.now()),
+    }
 }

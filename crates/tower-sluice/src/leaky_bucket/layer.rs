@@ -2,8 +2,8 @@
 
 use tower_layer::Layer;
 
-use super::{Builder, Handle, LeakyBucket};
-use crate::{DefaultClassifier, Queue, macros::debug_fields, wait::Entrance};
+use super::{Handle, LeakyBucket};
+use crate::{DefaultClassifier, Queue, admission::ServiceState, macros::debug_fields};
 
 /// Evens out the rate of requests.
 ///
@@ -11,19 +11,12 @@ use crate::{DefaultClassifier, Queue, macros::debug_fields, wait::Entrance};
 /// `C` the classifier. See the [module's docs](super) for an example.
 #[derive(Clone)]
 pub struct LeakyBucketLayer<M = Queue, C = DefaultClassifier> {
-    pub(super) handle: Handle,
-    pub(super) mode: M,
-    pub(super) classifier: C,
+    pub(crate) handle: Handle,
+    pub(crate) mode: M,
+    pub(crate) classifier: C,
 }
 
 debug_fields!(LeakyBucketLayer < M, C > { handle });
-
-impl LeakyBucketLayer {
-    /// Starts a builder. Only the rate is required.
-    pub fn builder() -> Builder {
-        Builder::new()
-    }
-}
 
 impl<M, C> LeakyBucketLayer<M, C> {
     /// A handle to watch and change the bucket.
@@ -37,6 +30,6 @@ impl<S, M: Clone, C: Clone> Layer<S> for LeakyBucketLayer<M, C> {
 
     fn layer(&self, inner: S) -> Self::Service {
         let Self { handle, mode, classifier } = self.clone();
-        LeakyBucket { inner, entrance: Entrance::new(handle.limiters), mode, classifier }
+        LeakyBucket { inner, state: ServiceState::new(handle.limiters), mode, classifier }
     }
 }

@@ -26,16 +26,20 @@
 //! `period / rate`, and the next leaves when that ends. Idle time earns no burst.
 
 mod builder;
+mod charge;
 mod future;
-mod gate;
 mod handle;
 mod layer;
 mod pacer;
+mod policy;
 mod rate;
+mod schedule;
 mod service;
+mod settings;
 pub mod source;
 mod telemetry;
 
+pub(crate) use self::charge::Charge;
 pub use self::{
     builder::Builder,
     future::{QueueFuture, ResponseFuture},

@@ -1,36 +1,56 @@
 //! The in-process schedule.
 
-use std::time::Duration;
+use std::{slice, time::Duration};
 
-use super::{
-    Rate,
-    source::{Demand, NextSlot, Schedule, validate_rates},
+use super::{Rate, rate::validate_rates, schedule::Schedule};
+use crate::{
+    InvalidSetting,
+    admission::{Demand, NextSlot},
+    clock::Stamp,
 };
-use crate::InvalidSetting;
-
-/// At most this much of a rate may leave with no look at the clock, and so perhaps all at once.
-const SPARE_SPAN: Duration = Duration::from_micros(100);
 
 /// Nanoseconds with 32 bits of fraction, so that a slot of 1/7 s doesn't drift.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-struct Fine(u128);
+#[repr(C, packed(4))] // Each key has two of these for each rate.
+struct Fine {
+    nanos: u64,
+    fraction: u32,
+}
 
 impl Fine {
-    const FRACTION_BITS: u32 = 32;
+    const ZERO: Self = Self { nanos: 0, fraction: 0 };
+    const FRACTION_BITS: u32 = u32::BITS;
 
     #[inline]
-    fn of(time: Duration) -> Self {
-        Self(time.as_nanos() << Self::FRACTION_BITS)
+    fn of(time: Stamp) -> Self {
+        Self { nanos: time.nanos(), fraction: 0 }
+    }
+
+    fn from_bits(bits: u128) -> Self {
+        let nanos = u64::try_from(bits >> Self::FRACTION_BITS).unwrap_or(u64::MAX);
+        Self { nanos, fraction: bits as u32 }
     }
 
     #[inline]
+    fn bits(self) -> u128 {
+        u128::from(self.nanos) << Self::FRACTION_BITS | u128::from(self.fraction)
+    }
+
+    #[inline(always)]
     fn plus(self, count: u64, slot: Self) -> Self {
-        Self(self.0.saturating_add(slot.0.saturating_mul(count.into())))
+        let fraction = u128::from(self.fraction) + u128::from(slot.fraction) * u128::from(count);
+        let nanos = u128::from(self.nanos) + u128::from(slot.nanos) * u128::from(count);
+        let nanos = u64::try_from(nanos + (fraction >> Self::FRACTION_BITS)).unwrap_or(u64::MAX);
+        Self { nanos, fraction: fraction as u32 }
     }
 
-    fn rounded_up(self) -> Duration {
-        let nanos = self.0.div_ceil(1 << Self::FRACTION_BITS);
-        u64::try_from(nanos).map_or(Duration::MAX, Duration::from_nanos)
+    fn minus(self, other: Self) -> Self {
+        Self::from_bits(self.bits().saturating_sub(other.bits()))
+    }
+
+    #[inline]
+    fn rounded_up(self) -> Stamp {
+        Stamp::from_nanos(self.nanos.saturating_add((self.fraction > 0).into()))
     }
 }
 
@@ -38,40 +58,65 @@ impl Fine {
 #[derive(Clone, Debug)]
 struct Lane {
     slot: Fine,
-    /// When the slot of the latest release ends.
+    /// When the slot of the latest release ends. Zero before the first.
     due: Fine,
     counts_requests: bool,
 }
 
 impl Lane {
     fn new(rate: Rate) -> Self {
-        let slot = Fine(Fine::of(rate.period()).0 / u128::from(rate.quota()));
-        Self { slot, due: Fine(0), counts_requests: rate.counts_requests() }
+        let period = Fine::of(Stamp::of(rate.period()));
+        let slot = Fine::from_bits(period.bits() / u128::from(rate.quota()));
+        Self { slot, due: Fine::ZERO, counts_requests: rate.counts_requests() }
     }
 
     /// Where the next slot starts: being a little late continues the schedule, more restarts it.
-    #[inline]
-    fn start(&self, now: Fine, allowance: Fine) -> Fine {
-        let is_new = self.due == Fine(0);
-        if is_new || now.0.saturating_sub(self.due.0) >= allowance.0 {
-            self.due.max(now)
-        } else {
-            self.due
+    #[inline(always)]
+    fn start(&self, now: Stamp, allowance: Stamp) -> Fine {
+        let lateness = now.nanos().checked_sub(self.due.rounded_up().nanos());
+        match lateness {
+            Some(late) if late >= allowance.nanos() || self.due == Fine::ZERO => Fine::of(now),
+            _ => self.due,
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn end_of(&self, demand: Demand, start: Fine) -> Fine {
         start.plus(if self.counts_requests { demand.requests } else { demand.cost }, self.slot)
+    }
+}
+
+/// One rate is the usual case, and needs no allocation for each key.
+#[derive(Clone, Debug)]
+enum Lanes {
+    One(Lane),
+    Many(Box<[Lane]>),
+}
+
+impl Lanes {
+    fn new(rates: &[Rate]) -> Self {
+        let mut lanes = rates.iter().filter(|it| it.validate().is_ok()).map(|&it| Lane::new(it));
+        match (rates.len(), lanes.next()) {
+            (1, Some(lane)) => Self::One(lane),
+            (_, first) => Self::Many(first.into_iter().chain(lanes).collect()),
+        }
+    }
+
+    #[inline(always)]
+    fn all(&mut self) -> &mut [Lane] {
+        match self {
+            Self::One(lane) => slice::from_mut(lane),
+            Self::Many(lanes) => lanes,
+        }
     }
 }
 
 /// Spaces releases evenly under one or more rates. A pure state machine, handed the time.
 #[derive(Clone, Debug)]
 pub struct Pacer {
-    lanes: Vec<Lane>,
-    allowance: Fine,
-    paused_until: Fine,
+    lanes: Lanes,
+    allowance: Stamp,
+    paused_until: Stamp,
 }
 
 impl Pacer {
@@ -81,81 +126,72 @@ impl Pacer {
     }
 
     pub(super) fn unchecked(rates: &[Rate], allowance: Duration) -> Self {
-        Self { lanes: lanes(rates), allowance: Fine::of(allowance), paused_until: Fine(0) }
+        let (allowance, paused_until) = (Stamp::of(allowance), Stamp::default());
+        Self { lanes: Lanes::new(rates), allowance, paused_until }
     }
 
-    /// How many requests of cost 1 may leave from now on, whenever they come, within the bound.
-    ///
-    /// They use slots that have passed already, and are still inside the allowance.
-    #[inline]
-    pub(super) fn spare(&self, now: Duration) -> usize {
-        let now = Fine::of(now);
-        let spare = |lane: &Lane| {
-            let lag = now.0.saturating_sub(lane.start(now, self.allowance).0);
-            let span = lag.min(Fine::of(SPARE_SPAN).0) as u64;
-            u64::try_from(lane.slot.0).map_or(0, |slot| span / slot)
-        };
-        self.lanes.iter().map(spare).min().unwrap_or(0) as usize
+    pub(super) fn paused_until(&self) -> Duration {
+        self.paused_until.time()
     }
 
-    /// Charges [`spare`](Self::spare) slots. After a restart, they count as the ones just past.
-    pub(super) fn charge_spare(&mut self, now: Duration, count: usize) {
-        self.occupy(now, Demand::new(count as u64, count as u64));
-        self.lanes.iter_mut().for_each(|lane| lane.due = lane.due.min(Fine::of(now)));
-    }
-
-    #[inline]
+    #[inline(always)]
     fn occupy(&mut self, now: Duration, demand: Demand) {
-        let now = Fine::of(now);
-        for lane in &mut self.lanes {
+        let now = Stamp::of(now);
+        for lane in self.lanes.all() {
             lane.due = lane.end_of(demand, lane.start(now, self.allowance));
         }
     }
-}
 
-fn lanes(rates: &[Rate]) -> Vec<Lane> {
-    rates.iter().filter(|rate| rate.validate().is_ok()).map(|&rate| Lane::new(rate)).collect()
+    /// Shortens what is still to come. That never turns into credit, or ends a pause.
+    fn give_back(&mut self, now: Duration, demand: Demand) {
+        let floor = self.floor(now);
+        for lane in self.lanes.all().iter_mut().filter(|lane| lane.due > floor) {
+            lane.due = lane.due.minus(lane.end_of(demand, Fine::ZERO)).max(floor);
+        }
+    }
+
+    fn floor(&self, now: Duration) -> Fine {
+        Fine::of(Stamp::of(now).max(self.paused_until))
+    }
 }
 
 impl Schedule for Pacer {
-    #[inline]
+    #[inline(always)]
     fn next_slot(&mut self, now: Duration, ahead: Demand) -> NextSlot {
-        let now = Fine::of(now);
-        let ends =
-            self.lanes.iter().map(|lane| lane.end_of(ahead, lane.start(now, self.allowance)));
-        match ends.max() {
+        let (now, allowance) = (Stamp::of(now), self.allowance);
+        let end = |lane: &Lane| lane.end_of(ahead, lane.start(now, allowance)).rounded_up();
+        match self.lanes.all().iter().map(end).max() {
             Some(due) if due <= now => NextSlot::Now,
-            Some(due) => NextSlot::At(due.rounded_up()),
+            Some(due) => NextSlot::At(due.time()),
             None => NextSlot::Unavailable,
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn charge(&mut self, now: Duration, cost: u64) {
         self.occupy(now, Demand::new(1, cost));
     }
 
     fn settle(&mut self, now: Duration, estimated: u64, actual: u64) {
         self.occupy(now, Demand::new(0, actual.saturating_sub(estimated)));
-        // A refund shortens what is still to come. It never turns into credit, or ends a pause.
-        let floor = Fine::of(now).max(self.paused_until);
-        for lane in self.lanes.iter_mut().filter(|lane| lane.due > floor) {
-            let refund = lane.end_of(Demand::new(0, estimated.saturating_sub(actual)), Fine(0));
-            lane.due = Fine(lane.due.0.saturating_sub(refund.0)).max(floor);
-        }
+        self.give_back(now, Demand::new(0, estimated.saturating_sub(actual)));
+    }
+
+    fn refund(&mut self, now: Duration, cost: u64) {
+        self.give_back(now, Demand::new(1, cost));
     }
 
     /// What is left of the current slot is stretched or shrunk to the new rate.
     fn set_rates(&mut self, now: Duration, rates: &[Rate]) {
-        let floor = Fine::of(now).max(self.paused_until);
-        let mut old = std::mem::replace(&mut self.lanes, lanes(rates));
-        for lane in &mut self.lanes {
+        let floor = self.floor(now);
+        let mut old = std::mem::replace(&mut self.lanes, Lanes::new(rates)).all().to_vec();
+        for lane in self.lanes.all() {
             let same_kind = old.iter().position(|old| old.counts_requests == lane.counts_requests);
             lane.due = match same_kind.map(|index| old.remove(index)) {
                 Some(old) if old.slot == lane.slot => old.due,
                 Some(old) => {
-                    let slots_left = old.due.0.saturating_sub(floor.0) as f64 / old.slot.0 as f64;
-                    floor.plus(1, Fine((slots_left * lane.slot.0 as f64) as u128))
+                    let slots_left = old.due.minus(floor).bits() as f64 / old.slot.bits() as f64;
+                    floor.plus(1, Fine::from_bits((slots_left * lane.slot.bits() as f64) as u128))
                 }
                 None => floor,
             };
@@ -163,9 +199,9 @@ impl Schedule for Pacer {
     }
 
     fn pause(&mut self, until: Duration) {
-        self.paused_until = self.paused_until.max(Fine::of(until));
-        for lane in &mut self.lanes {
-            lane.due = lane.due.max(self.paused_until);
+        self.paused_until = self.paused_until.max(Stamp::of(until));
+        for lane in self.lanes.all() {
+            lane.due = lane.due.max(Fine::of(self.paused_until));
         }
     }
 

@@ -61,3 +61,10 @@ impl Rate {
         usize::try_from(units).unwrap_or(usize::MAX)
     }
 }
+
+pub(super) fn validate_rates(rates: &[Rate]) -> Result<(), InvalidSetting> {
+    if rates.is_empty() {
+        return Err(InvalidSetting::new("rate", format_args!("missing"), "set"));
+    }
+    rates.iter().try_for_each(|rate| rate.validate())
+}

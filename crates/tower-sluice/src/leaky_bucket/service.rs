@@ -3,23 +3,25 @@
 use std::{
     fmt::Debug,
     task::{Context, Poll},
+    time::Duration,
 };
 
+use tower::load::Load;
 use tower_service::Service;
 
-use super::{Handle, QueueFuture, ResponseFuture, gate::BucketGate};
+use super::{Handle, QueueFuture, ResponseFuture, policy::RatePolicy};
 use crate::{
     Backpressure, BoxError, Classify, DefaultClassifier, Queue,
+    admission::{NextSlot, ServiceState},
     macros::{debug_fields, inner_accessors},
     request::Inspector,
-    wait::Entrance,
 };
 
 /// Sends requests to `S` at an even rate. Made by a [`LeakyBucketLayer`](super::LeakyBucketLayer).
 #[derive(Clone)]
 pub struct LeakyBucket<S, M = Queue, C = DefaultClassifier> {
     pub(super) inner: S,
-    pub(super) entrance: Entrance<BucketGate>,
+    pub(super) state: ServiceState<RatePolicy>,
     pub(super) mode: M,
     pub(super) classifier: C,
 }
@@ -31,7 +33,7 @@ impl<S, M, C> LeakyBucket<S, M, C> {
 
     /// A handle to the bucket that this service shares with its layer.
     pub fn handle(&self) -> Handle {
-        Handle { limiters: self.entrance.limiters.clone() }
+        Handle { limiters: self.state.limiters.clone() }
     }
 }
 
@@ -46,13 +48,17 @@ where
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
-        self.entrance.poll_turn(cx, &mut self.inner)
+        self.state.poll_reserve(cx, &mut self.inner)
     }
 
     #[inline]
     fn call(&mut self, request: Req) -> Self::Future {
-        let (future, pass) = self.entrance.call(&mut self.inner, request);
-        ResponseFuture { future, pass, classifier: self.classifier.clone() }
+        let charge = Some(self.state.redeem());
+        ResponseFuture {
+            future: self.inner.call(request),
+            charge,
+            classifier: self.classifier.clone(),
+        }
     }
 }
 
@@ -68,12 +74,28 @@ where
 
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
-        self.entrance.poll_queue(cx, &mut self.inner)
+        self.state.poll_queue(cx, &mut self.inner)
     }
 
     #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
-        let dispatch = self.entrance.enqueue(&mut self.inner, request, self.mode.0.get());
+        let dispatch = self.state.dispatch(&mut self.inner, request, self.mode.0.get());
         QueueFuture { dispatch, classifier: self.classifier.clone() }
+    }
+}
+
+/// How long a new request would wait for its slot. `Duration::MAX` if that isn't known.
+///
+/// Requests that have a key don't count.
+impl<S, M, C> Load for LeakyBucket<S, M, C> {
+    type Metric = Duration;
+
+    fn load(&self) -> Duration {
+        let queue = &mut self.state.limiters.main().lock().queue;
+        match queue.next_slot() {
+            NextSlot::Now => Duration::ZERO,
+            NextSlot::At(time) => time.saturating_sub(queue.now()),
+            NextSlot::Unknown | NextSlot::Unavailable => Duration::MAX,
+        }
     }
 }

@@ -12,6 +12,7 @@ use super::{
 };
 use crate::{
     AnyRequest, DefaultClassifier, Inspect, InvalidSetting,
+    classify::{LOST_CLASSIFIER, is_custom},
     clock::{Clock, wall_origin},
     error::require,
     keyed::{KeySettings, key_methods},
@@ -47,6 +48,7 @@ struct Settings {
     controller: Controller,
     health: Health,
     has_dedicated: bool,
+    has_lost_classifier: bool,
     store: Option<Arc<dyn Store>>,
     seed: Option<u64>,
     wall_time: Option<SystemTime>,
@@ -115,21 +117,10 @@ impl<D, I, C, H> Builder<D, I, C, H> {
 
     /// What tells success from overload in the dedicated backend's results. Only successes count
     /// toward a stage, and too much overload rests the backend.
-    pub fn classifier<C2>(self, classifier: C2) -> Builder<D, I, C2, H> {
+    pub fn classifier<C2>(mut self, classifier: C2) -> Builder<D, I, C2, H> {
+        self.settings.has_lost_classifier |= is_custom::<C>();
         let Self { settings, dedicated, inspector, hook, .. } = self;
         Builder { settings, dedicated, inspector, classifier, hook }
-    }
-
-    /// Classifies HTTP responses and errors, with an [`HttpClassifier`](crate::http::HttpClassifier).
-    #[cfg(feature = "http")]
-    pub fn http(self) -> Builder<D, I, crate::http::HttpClassifier, H> {
-        self.classifier(crate::http::HttpClassifier)
-    }
-
-    /// Classifies by the [gRPC status](crate::grpc::GrpcClassifier) in a response's headers.
-    #[cfg(feature = "grpc")]
-    pub fn grpc(self) -> Builder<D, I, crate::grpc::GrpcClassifier, H> {
-        self.classifier(crate::grpc::GrpcClassifier)
     }
 
     /// Shows each result, and the backend that it came from, to a [`Hook`](super::Hook).
@@ -166,8 +157,9 @@ impl<D, I, C, H> Builder<D, I, C, H> {
 
     /// Gives each key, such as a mailbox provider, its own progress, from its first request on.
     ///
-    /// Keys are compared by the first 256 bytes of their text. A key is evicted only if the store
-    /// has its progress, or it has none. Keys past [`max_keys`](Self::max_keys) go to shared.
+    /// Keys are compared by their text, or with a store by its first 256 bytes. A key is evicted
+    /// only if the store has its progress, or it has none. Keys past [`max_keys`](Self::max_keys)
+    /// go to shared.
     pub fn key<Req, K: Display>(
         self,
         key: impl Fn(&Req) -> K + Send + Sync + 'static,
@@ -201,6 +193,7 @@ impl<D, I, C, H> Builder<D, I, C, H> {
             controller,
             health,
             has_dedicated,
+            has_lost_classifier,
             store,
             seed,
             wall_time,
@@ -211,6 +204,9 @@ impl<D, I, C, H> Builder<D, I, C, H> {
         plan.validate()?;
         controller.validate()?;
         health.validate()?;
+        if has_lost_classifier {
+            tracing::warn!(name = identity.name.as_str(), "{LOST_CLASSIFIER}");
+        }
         let context = Context {
             clock: Clock::start(),
             origin: wall_origin(wall_time)?,

@@ -10,8 +10,8 @@ use pin_project_lite::pin_project;
 
 use super::{Backend, Hook, NoHook, ticket::Ticket};
 use crate::{
-    BoxError, Classify, DefaultClassifier, classify::judge, macros::debug_fields,
-    wait::poll_guarded,
+    BoxError, Classify, DefaultClassifier, classify::is_refusal, guard::poll_holding,
+    macros::debug_fields,
 };
 
 pin_project! {
@@ -55,10 +55,11 @@ where
                 (Backend::Shared, ready!(future.poll(cx)).map_err(Into::into))
             }
             RouteProjection::Dedicated { future } => {
-                let result = ready!(poll_guarded(future, this.ticket, cx));
-                if let Some(ticket) = this.ticket {
-                    ticket.finish(Some(judge(this.classifier, &result)));
-                    *this.ticket = None;
+                let (result, mut ticket) = ready!(poll_holding(future, this.ticket, cx));
+                if is_refusal(&result) {
+                    ticket.refund();
+                } else {
+                    ticket.finish(Some(this.classifier.classify(&result)));
                 }
                 (Backend::Dedicated, result.map_err(Into::into))
             }

@@ -11,7 +11,7 @@ use super::{
     store::{StoreError, sync},
     track::Track,
 };
-use crate::{InvalidSetting, macros::debug_fields, request::with_key};
+use crate::{InvalidSetting, key_text::with_key, macros::debug_fields};
 
 /// Watches and steers a warm-up while traffic flows. Cheap to clone.
 ///
@@ -144,6 +144,6 @@ impl Handle {
     fn tracks(&self) -> Vec<Arc<Track>> {
         let table = self.router.table.lock();
         let keyed = table.keyed().filter(|_| self.track.key.is_none());
-        keyed.into_iter().flat_map(|keyed| keyed.values()).chain([&self.track]).cloned().collect()
+        keyed.into_iter().flat_map(|keyed| keyed.values()).chain([self.track.clone()]).collect()
     }
 }

@@ -44,6 +44,15 @@ impl<S, D: Clone, I: Clone, C: Clone, H: Clone> Layer<S> for WarmupRoutingLayer<
     fn layer(&self, inner: S) -> Self::Service {
         let Self { dedicated, router, inspector, classifier, hook } = self.clone();
         let dedicated = Dedicated::new(dedicated);
-        WarmupRouting { inner, dedicated, router, inspector, classifier, hook, ready: None }
+        WarmupRouting {
+            inner,
+            dedicated,
+            router,
+            inspector,
+            classifier,
+            hook,
+            ready: None,
+            shared_error: None,
+        }
     }
 }

@@ -27,7 +27,6 @@
 mod builder;
 mod change;
 mod controller;
-mod convoy;
 mod future;
 mod handle;
 mod health;

@@ -11,13 +11,13 @@ use std::{
 use fastrand::Rng;
 
 use super::{
-    Backend, Controller, Health, Plan, store::Store, telemetry::Telemetry, ticket::Decision,
-    track::Track,
+    Controller, Health, Plan, store::Store, telemetry::Telemetry, ticket::Decision, track::Track,
 };
 use crate::{
     BoxError, Inspect,
     clock::Clock,
-    keyed::{KeySettings, Keyed},
+    key_text::start_of,
+    keyed::{KeySettings, KeyTable},
     sync::Mutex,
 };
 
@@ -53,11 +53,11 @@ pub(super) struct Table {
     rng: Rng,
     settings: KeySettings,
     /// Made for the first key, since most layers have none.
-    keyed: Option<Box<Keyed<Track>>>,
+    keyed: Option<Box<KeyTable<Track>>>,
 }
 
 impl Table {
-    pub(super) fn keyed(&self) -> Option<&Keyed<Track>> {
+    pub(super) fn keyed(&self) -> Option<&KeyTable<Track>> {
         self.keyed.as_deref()
     }
 }
@@ -87,35 +87,36 @@ impl Router {
     }
 
     /// Picks the request's backend, and charges its warm-up if that is dedicated.
-    #[inline(never)]
+    #[inline]
     pub(super) fn route<Req>(&self, request: &Req, inspect: Option<&Inspect<Req>>) -> Decision {
         if inspect.is_some_and(|it| it.keeps_shared(request)) {
-            return Decision::Free(Backend::Shared);
+            return Decision::Shared;
         }
         let cost = inspect.map_or(1, |it| it.cost(request));
         let now = self.context.clock.now();
         let Some(track) = inspect.and_then(|it| it.with_key(request, |key| self.track_for(key)))
         else {
-            return self.main.route(cost, now, inspect.is_none());
+            return self.main.route(cost, now);
         };
         match (self.main.is_paused(now), track) {
-            (Some(false), Some(track)) => return track.route(cost, now, false),
+            (Some(false), Some(track)) => return track.route(cost, now),
             (Some(true), Some(track)) => track.stand_still(),
             _ => {}
         }
-        Decision::Free(Backend::Shared)
+        Decision::Shared
     }
 
     /// `None` if there is no room for another key.
     pub(super) fn track_for(&self, key: &str) -> Option<Arc<Track>> {
+        let context = &self.context;
+        let key = if context.store_is_multi_process.is_some() { start_of(key) } else { key };
         let Table { plan, shut_down, rng, settings, keyed } = &mut *self.table.lock();
-        let keyed = keyed.get_or_insert_with(|| Box::new(Keyed::new(*settings)));
+        let keyed = keyed.get_or_insert_with(|| Box::new(KeyTable::new(*settings)));
         if *shut_down {
             return keyed.get(key);
         }
-        let context = &self.context;
-        let track = keyed.get_or_insert(key, context.clock.now(), |key| {
-            Track::new(context.clone(), Some(key.clone()), plan.clone(), rng.fork())
+        let track = keyed.get_or_insert(key, context.clock.now(), || {
+            Track::new(context.clone(), Some(key.into()), plan.clone(), rng.fork())
         });
         if track.is_none() {
             context.telemetry.out_of_keys(settings.max_keys);

@@ -14,6 +14,7 @@ use super::{
 };
 use crate::{
     AnyRequest, BoxError, Classify, DefaultClassifier, Inspect, RejectReason, Rejected,
+    admission::unreserve,
     macros::{debug_fields, inner_accessors},
     request::Inspector,
     sync::Mutex,
@@ -67,6 +68,8 @@ pub struct WarmupRouting<S, D, I = AnyRequest, C = DefaultClassifier, H = NoHook
     pub(super) hook: H,
     /// The backend that the last `poll_ready` found ready.
     pub(super) ready: Option<Backend>,
+    /// Shared failed when it was told that it would not be called. The next `poll_ready` says so.
+    pub(super) shared_error: Option<BoxError>,
 }
 
 debug_fields!(WarmupRouting<S: Debug, D, I, C, H> { inner });
@@ -81,6 +84,7 @@ impl<S: Clone, D: Clone, I: Clone, C: Clone, H: Clone> Clone for WarmupRouting<S
             classifier: self.classifier.clone(),
             hook: self.hook.clone(),
             ready: None,
+            shared_error: None,
         }
     }
 }
@@ -151,6 +155,9 @@ where
     #[inline]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         self.ready = None;
+        if let Some(error) = self.shared_error.take() {
+            return Poll::Ready(Err(error));
+        }
         let may_need_shared = self.inspector.get().is_some_and(Inspect::picks_backend);
         if self.router.main.is_uncapped()
             && !may_need_shared
@@ -168,31 +175,24 @@ where
     fn call(&mut self, request: Req) -> Self::Future {
         let ready = mem::take(&mut self.ready);
         let (classifier, hook) = (self.classifier.clone(), self.hook.clone());
-        let decision = match self.router.main.convoy.join(&self.router.context.clock) {
-            Some(backend) => Decision::Free(backend),
-            None => {
-                self.router.start::<C, S::Response>();
-                self.router.route(&request, self.inspector.get())
-            }
-        };
-        let tried = match decision {
-            Decision::Free(Backend::Shared) => Err(request),
-            Decision::Free(Backend::Dedicated) => self.try_dedicated(request, ready),
-            Decision::Charged(ticket) => match self.try_dedicated(request, ready) {
+        self.router.start::<C, S::Response>();
+        let request = match self.router.route(&request, self.inspector.get()) {
+            Decision::Shared => request,
+            Decision::Dedicated(ticket) => match self.try_dedicated(request, ready) {
                 Ok(future) => {
+                    if ready == Some(Backend::Shared) {
+                        // A turn that shared has reserved for this request would hold up others.
+                        self.shared_error = unreserve(&mut self.inner).err().map(Into::into);
+                    }
                     let route = Route::Dedicated { future };
                     return ResponseFuture { route, ticket: Some(ticket), classifier, hook };
                 }
                 Err(request) => {
                     ticket.refund();
-                    Err(request)
+                    request
                 }
             },
         };
-        let route = match tried {
-            Ok(future) => Route::Dedicated { future },
-            Err(request) => self.send_shared(request, ready),
-        };
-        ResponseFuture { route, ticket: None, classifier, hook }
+        ResponseFuture { route: self.send_shared(request, ready), ticket: None, classifier, hook }
     }
 }

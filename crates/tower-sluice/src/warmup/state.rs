@@ -3,8 +3,8 @@
 use std::{sync::Arc, time::Duration};
 
 use super::{
-    Plan, change::Change, convoy::Opened, health::Watch, progress::Progress, router::Context,
-    steering::Steering, store::Link, telemetry::Reported,
+    Plan, change::Change, health::Watch, progress::Progress, router::Context, steering::Steering,
+    store::Link, telemetry::Reported,
 };
 use crate::clock::Stamp;
 
@@ -17,7 +17,6 @@ pub(super) struct State {
     /// Its tie to a store. With none, `progress` is the only copy.
     pub(super) link: Option<Box<Link>>,
     pub(super) shut_down: bool,
-    pub(super) convoy: Option<Opened>,
     pub(super) watch: Watch,
     pub(super) reported: Reported,
 }

@@ -5,14 +5,10 @@ use std::time::Duration;
 use fastrand::Rng;
 
 use super::{Cap, Controller, Pid, controller::response_time, progress::Progress, stage::HOUR};
-use crate::sync::unless_modelled;
 
 /// Arrivals are a surge when a tick has this many requests, and twice the units expected.
 const SURGE_REQUESTS: u32 = 4;
 const SURGE_FACTOR: f64 = 2.0;
-
-/// A tick with this many requests is a flood, in which one toss may stand for several of them.
-const FLOOD_REQUESTS: usize = unless_modelled(10_000, 2);
 
 /// The control loop of one window, which starts afresh with the next.
 #[derive(Debug)]
@@ -31,8 +27,6 @@ pub(super) struct Steering {
     /// What has arrived since the last tick.
     units: u64,
     requests: u32,
-    /// The requests since the last toss that had none of their own.
-    untossed: u32,
     surge_at: u64,
     surged: bool,
     /// Units a second, here and in the whole fleet.
@@ -53,7 +47,6 @@ impl Steering {
             rng,
             units: 0,
             requests: 0,
-            untossed: 0,
             surge_at: 0,
             surged: false,
             rate: 0.0,
@@ -75,24 +68,7 @@ impl Steering {
             self.rate = self.units as f64 / self.tick.as_secs_f64();
             self.set_probability(controller);
         }
-        let odds = self.probability * (f64::from(std::mem::take(&mut self.untossed)) + 1.0);
-        odds >= 1.0 || self.rng.f64() < odds
-    }
-
-    pub(super) fn is_flooded(&self) -> bool {
-        self.requests as usize >= FLOOD_REQUESTS
-    }
-
-    /// How many more requests the next toss can stand for, and still win as often as all would.
-    pub(super) fn tosses_to_spare(&self) -> u32 {
-        (self.probability.recip() as u32).saturating_sub(1)
-    }
-
-    /// Counts arrivals of one unit each that had no toss.
-    pub(super) fn note_untossed(&mut self, count: u32) {
-        self.units = self.units.saturating_add(count.into());
-        self.requests = self.requests.saturating_add(count);
-        self.untossed = self.untossed.saturating_add(count);
+        self.probability >= 1.0 || self.rng.f64() < self.probability
     }
 
     pub(super) fn random(&mut self) -> f64 {
@@ -119,7 +95,7 @@ impl Steering {
             let weight = if self.surged { 1.0 } else { 1.0 - (-elapsed / memory).exp() };
             self.rate += weight * (units as f64 / elapsed - self.rate);
         }
-        (self.requests, self.untossed, self.surged) = (0, 0, false);
+        (self.requests, self.surged) = (0, false);
         units
     }
 

@@ -2,14 +2,12 @@
 
 use std::sync::Arc;
 
-use super::{Backend, state::Charge, track::Track};
+use super::{state::Charge, track::Track};
 use crate::Outcome;
 
 pub(super) enum Decision {
-    /// With no cap to charge and no health to watch.
-    Free(Backend),
-    /// To dedicated.
-    Charged(Ticket),
+    Shared,
+    Dedicated(Ticket),
 }
 
 /// A request's right to go to the dedicated backend. Dropping it reports a cancellation.

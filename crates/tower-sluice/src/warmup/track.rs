@@ -5,9 +5,8 @@ use std::{sync::Arc, time::Duration};
 use fastrand::Rng;
 
 use super::{
-    Backend, Plan, Snapshot, Status,
+    Plan, Snapshot, Status,
     change::Change,
-    convoy::Convoy,
     health::Watch,
     progress::Progress,
     router::Context,
@@ -21,7 +20,7 @@ use super::{
 use crate::{
     Outcome,
     keyed::Evict,
-    sync::{AtomicBool, Mutex, MutexGuard, Ordering::Relaxed},
+    sync::{AtomicBool, Mutex, Ordering::Relaxed},
 };
 
 /// A request that is dropped after this long was probably timed out, and counts as a failure.
@@ -32,7 +31,6 @@ pub(super) struct Track {
     pub(super) key: Option<Arc<str>>,
     /// Whether every request goes dedicated, for `poll_ready` to read without the lock.
     uncapped: AtomicBool,
-    pub(super) convoy: Convoy,
     state: Mutex<State>,
 }
 
@@ -50,18 +48,11 @@ impl Track {
             origin: context.origin,
             link: context.store_is_multi_process.map(|is_shared| Box::new(Link::new(is_shared))),
             shut_down: false,
-            convoy: None,
             watch: Watch::default(),
             reported: Reported::default(),
             plan,
         };
-        Arc::new(Self {
-            context,
-            key,
-            uncapped: AtomicBool::new(false),
-            convoy: Convoy::default(),
-            state: Mutex::new(state),
-        })
+        Arc::new(Self { context, key, uncapped: AtomicBool::new(false), state: Mutex::new(state) })
     }
 
     #[inline]
@@ -69,42 +60,17 @@ impl Track {
         self.uncapped.load(Relaxed)
     }
 
-    /// Routes a request. With `all_alike`, the next ones may follow it in a convoy.
-    pub(super) fn route(self: &Arc<Self>, cost: u64, now: Duration, all_alike: bool) -> Decision {
-        let ticket = |charge| Decision::Charged(Ticket::new(self.clone(), charge));
-        self.access(|state| {
+    #[inline]
+    pub(super) fn route(self: &Arc<Self>, cost: u64, now: Duration) -> Decision {
+        let charge = self.access(|state| {
             self.tick_if_due(state, now);
             let won = state.steering.toss(cost, &self.context.controller);
-            if all_alike && state.steering.is_flooded() {
-                if self.is_uncapped() {
-                    let until = state.steering.next_tick.saturating_sub(state.origin);
-                    state.convoy = Some(self.convoy.open_to_dedicated(until));
-                    return Decision::Free(Backend::Dedicated);
-                }
-                state.convoy = Some(self.convoy.open_to_shared(state.steering.tosses_to_spare()));
-            }
-            state
-                .try_charge(cost, won, now, &self.context)
-                .map_or(Decision::Free(Backend::Shared), ticket)
-        })
+            state.try_charge(cost, won, now, &self.context)
+        });
+        charge.map_or(Decision::Shared, |it| Decision::Dedicated(Ticket::new(self.clone(), it)))
     }
 
-    /// Whoever takes the lock may change the route, so that ends the convoy.
-    #[inline]
-    fn lock(&self) -> MutexGuard<'_, State> {
-        let mut state = self.state.lock();
-        if let Some(opened) = state.convoy.take() {
-            let followers = self.convoy.close(opened);
-            state.steering.note_untossed(followers);
-            if opened.backend == Backend::Dedicated {
-                let (charged_at, units) = (state.progress.started_at, u64::from(followers) + 1);
-                state.apply(Change::Sent { charged_at, units, succeeded: 0 }, &self.context);
-            }
-        }
-        state
-    }
-
-    /// `None` if that isn't known, or no longer matters. The main track's pause stops all keys.
+    /// `None` before the store has loaded, and after shutdown. The main track's pause stops all keys.
     pub(super) fn is_paused(self: &Arc<Self>, now: Duration) -> Option<bool> {
         self.access(|state| {
             self.tick_if_due(state, now);
@@ -180,12 +146,12 @@ impl Track {
 
     /// [`update`](Self::update), for an exchange, which must not start another.
     pub(super) fn update_quietly<R>(&self, change: impl FnOnce(&mut State) -> R) -> R {
-        self.change_now(&mut self.lock(), change)
+        self.change_now(&mut self.state.lock(), change)
     }
 
     /// [`access`](Self::access), for an exchange.
     pub(super) fn access_quietly<R>(&self, access: impl FnOnce(&mut State) -> R) -> R {
-        access(&mut self.lock())
+        access(&mut self.state.lock())
     }
 
     fn change_now<R>(&self, state: &mut State, change: impl FnOnce(&mut State) -> R) -> R {
@@ -221,7 +187,7 @@ impl Track {
     /// Locks the state, and afterwards starts an exchange with the store if one is wanted.
     #[inline]
     pub(super) fn access<R>(self: &Arc<Self>, access: impl FnOnce(&mut State) -> R) -> R {
-        let mut state = self.lock();
+        let mut state = self.state.lock();
         let result = access(&mut state);
         if state.link.as_mut().is_some_and(|link| link.start_background_sync()) {
             drop(state);

@@ -1,4 +1,4 @@
-//! The paths that floods and very long lines take.
+//! Floods, and very long queues.
 
 use std::time::Duration;
 
@@ -30,19 +30,19 @@ fn burst(client: &impl Client, count: u64) -> usize {
 }
 
 #[tokio::test(start_paused = true)]
-async fn after_idling_at_most_a_tenth_of_a_millisecond_of_the_rate_leaves_at_once() {
+async fn after_idling_only_one_request_leaves_at_once_at_any_rate() {
     let client = bucket(1_000_000).build().unwrap().layer(Backend::instant());
     assert_eq!(burst(&client, 1), 1);
     advance(ms(2)).await;
     assert_eq!(burst(&client, 1), 1);
     advance(SECOND).await;
-    assert_eq!(burst(&client, 5_000), 101);
+    assert_eq!(burst(&client, 5_000), 1);
     advance(50 * MICRO).await;
     assert_eq!(burst(&client, 5_000), 50);
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_lower_rate_applies_to_slots_that_were_spare() {
+async fn a_lower_rate_applies_to_slots_that_are_within_the_allowance() {
     let client = bucket(1_000_000).build().unwrap().layer(Backend::instant());
     burst(&client, 1);
     advance(ms(2)).await;
@@ -52,7 +52,7 @@ async fn a_lower_rate_applies_to_slots_that_were_spare() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_slot_is_spare_only_if_every_rate_has_one() {
+async fn lateness_lets_nothing_through_unless_every_rate_has_a_slot() {
     let layer = bucket(1_000_000).and_rate(Rate::new(10, SECOND)).build().unwrap();
     let client = layer.layer(Backend::instant());
     assert_eq!(burst(&client, 1), 1);
@@ -69,7 +69,7 @@ async fn a_slot_of_a_nanosecond_and_a_fraction_is_not_rounded() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_costly_request_takes_as_many_spare_slots_as_it_costs() {
+async fn a_costly_request_takes_as_many_late_slots_as_it_costs() {
     let layer = bucket(1_000_000).cost(|cost: &u64| *cost).build().unwrap();
     let client = layer.layer(Backend::instant());
     send(&client, 1).await.unwrap();
@@ -94,7 +94,7 @@ async fn services_that_get_ready_together_and_then_call_keep_the_rate() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn those_who_leave_a_very_long_line_free_their_places_and_the_rest_keep_their_order() {
+async fn those_who_leave_a_very_long_queue_free_their_places_and_the_rest_keep_their_order() {
     let backend = Backend::taking(SECOND);
     let client = fixed(1).queue(10_000, DAY).build().unwrap().layer(backend.clone());
     let tasks = spawn_all(&client, 0..=10_000);
@@ -108,7 +108,7 @@ async fn those_who_leave_a_very_long_line_free_their_places_and_the_rest_keep_th
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_woken_waiter_that_leaves_a_very_long_line_passes_its_turn_on_at_once() {
+async fn a_woken_waiter_that_leaves_a_very_long_queue_passes_its_turn_on_at_once() {
     let backend = Backend::taking(SECOND);
     let mut client = fixed(2).queue(10_000, DAY).grace(DAY).build().unwrap().layer(backend.clone());
     let mut calls = Vec::new();
@@ -124,7 +124,7 @@ async fn a_woken_waiter_that_leaves_a_very_long_line_passes_its_turn_on_at_once(
 }
 
 #[test]
-fn a_very_long_line_gets_its_timer_back_from_a_runtime_that_is_no_longer_driven() {
+fn a_very_long_queue_gets_its_timer_back_from_a_runtime_that_is_no_longer_driven() {
     let new_runtime = || runtime::Builder::new_current_thread().enable_time().build().unwrap();
     let (home, idle, backend) = (new_runtime(), new_runtime(), Backend::instant());
     let client = bucket(2).max_wait(DAY).build().unwrap().layer(backend.clone());
@@ -142,7 +142,7 @@ fn a_very_long_line_gets_its_timer_back_from_a_runtime_that_is_no_longer_driven(
             sleep(ms(10)).await;
         }
     };
-    home.block_on(async { timeout(MINUTE, progress).await }).expect("the line stalled");
+    home.block_on(async { timeout(MINUTE, progress).await }).expect("the queue stalled");
 }
 
 #[tokio::test(start_paused = true)]
@@ -156,13 +156,13 @@ async fn in_a_flood_the_coin_keeps_its_bias_and_the_cap_holds() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn after_a_flood_at_most_fifteen_requests_miss_their_toss() {
+async fn after_a_flood_every_request_has_its_toss() {
     let rig = Rig::new(WarmupRoutingLayer::builder().plan(plan([Stage::per_day(1_000)])).seed(1));
     burst(&rig.client, FLOOD);
     let before = rig.shared.count();
     sleep(HOUR).await;
     trickle(&rig.client, 0, 10 * MINUTE, 10 * HOUR).await;
-    assert!(rig.shared.count() - before <= 15, "{}", rig.shared.count() - before);
+    assert_eq!(rig.shared.count(), before);
 }
 
 #[tokio::test(start_paused = true)]

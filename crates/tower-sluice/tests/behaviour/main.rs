@@ -13,18 +13,23 @@ mod high_rates;
 mod http_body;
 #[cfg(feature = "http")]
 mod http_classifier;
+mod keys;
 mod logs;
 mod one_record;
+mod permits;
 mod random_limiters;
+mod random_stacks;
 #[cfg(all(feature = "file-store", feature = "grpc"))]
 mod random_text;
 mod random_warmup;
 mod settings;
+mod stacks;
 mod support;
 mod telemetry;
 mod tenants;
 mod threads;
 mod tower_stack;
+mod unused_turns;
 mod waiting;
 mod warmup_control;
 #[cfg(feature = "file-store")]

@@ -138,3 +138,33 @@ async fn extreme_settings_that_are_accepted_still_limit() {
     }
     assert_eq!((dedicated.count(), warmup.handle().snapshot().stage), (3, 0));
 }
+
+#[test]
+fn a_setting_that_is_lost_is_warned_of_at_build() {
+    use tower_sluice::{Outcome, leaky_bucket::Rate};
+
+    use crate::{bucket::bucket, concurrency::fixed, support::Logs, warmup_routing::eager};
+
+    let (own, other) =
+        (|_: &Result<(), ()>| Outcome::Success, |_: &Result<(), ()>| Outcome::Ignore);
+    let logs = Logs::capture();
+    let warnings = |text| logs.lines_with(text).len();
+    bucket(1).and_rate(Rate::new(1, HOUR)).classifier(own).max_pause(HOUR).build().unwrap();
+    assert_eq!(warnings("WARN"), 0);
+
+    LeakyBucketLayer::builder().and_rate(Rate::new(1, HOUR)).rate(1, SECOND).build().unwrap();
+    bucket(1).max_pause(HOUR).build().unwrap();
+    assert_eq!([warnings("`rate` has replaced"), warnings("`max_pause` is set")], [1, 1]);
+
+    bucket(1).classifier(own).classifier(other).build().unwrap();
+    fixed(1).classifier(own).classifier(other).build().unwrap();
+    eager().classifier(own).classifier(other).dedicated(()).build().unwrap();
+    assert_eq!(warnings("a classifier was replaced"), 3);
+    #[cfg(feature = "grpc")]
+    {
+        fixed(1).grpc().classifier(own).build().unwrap();
+        assert_eq!(warnings("a classifier was replaced"), 3);
+        fixed(1).classifier(own).grpc().build().unwrap();
+        assert_eq!(warnings("a classifier was replaced"), 4);
+    }
+}

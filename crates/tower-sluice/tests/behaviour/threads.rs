@@ -5,7 +5,7 @@ use std::{future::poll_fn, pin::pin, time::Duration};
 use tokio::time::{sleep, timeout};
 use tower::{Layer, Service, ServiceExt};
 use tower_sluice::{
-    WarmupRoutingLayer,
+    LeakyBucketLayer, WarmupRoutingLayer,
     concurrency::Handle,
     warmup::{Controller, Gains, Plan, Stage},
 };
@@ -60,19 +60,51 @@ async fn a_thousand_clones_with_cancellations_and_a_shrinking_limit_keep_the_bou
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]
 async fn racing_threads_get_no_extra_credit() {
-    let (start, backend) = (tokio::time::Instant::now(), Backend::instant());
-    let client = bucket(20_000).max_wait(PATIENCE).build().unwrap().layer(backend.clone());
-    let loops = (0..8).map(|_| {
+    // No slot ends during the test, so however slow the machine, each key has exactly one.
+    let builder = LeakyBucketLayer::builder().rate(1, DAY).capacity(1).key(|key: &u64| *key);
+    let backend = Backend::instant();
+    let client = builder.build().unwrap().layer(backend.clone());
+    let racers = (0..8).map(|_| {
         let client = client.clone();
         tokio::spawn(async move {
-            for request in 0..499 {
-                send(&client, request).await?;
+            for key in 0..5_000 {
+                let _ = send(&client, key).await;
             }
-            send(&client, 0).await
         })
     });
-    assert!(answers(loops.collect()).await.iter().all(Result::is_ok));
-    assert!(backend.count() as f64 <= 20_000.0 * start.elapsed().as_secs_f64() + 1.0);
+    futures_util::future::try_join_all(racers).await.unwrap();
+    let mut sent = backend.requests();
+    sent.sort_unstable();
+    assert_eq!(sent, Vec::from_iter(0..5_000));
+}
+
+#[tokio::test(flavor = "multi_thread", worker_threads = 4)]
+async fn stacks_and_permits_on_many_threads_keep_a_shared_limit_and_end_empty() {
+    let (limit, backend) =
+        (fixed(3).build().unwrap(), Backend::new(|call| (ms(call.request % 2), true)));
+    let overall = bucket(50_000).max_wait(PATIENCE).build().unwrap();
+    let per_key = bucket(20_000).max_wait(PATIENCE).key(|key: &u64| *key % 5).build().unwrap();
+    let one_way = per_key.clone().and(overall.clone()).and(limit.clone()).layer(backend.clone());
+    let other_way = limit.clone().and(overall.clone()).and(per_key).layer(backend.clone());
+    let tasks = (0..200).map(|seed| {
+        let (mut rng, limit, backend) =
+            (fastrand::Rng::with_seed(seed), limit.clone(), backend.clone());
+        let (one_way, other_way) = (one_way.clone(), other_way.clone());
+        tokio::spawn(async move {
+            for _ in 0..5 {
+                let _ = timeout(ms(rng.u64(0..5)), send(&one_way, rng.u64(..))).await;
+                send(&other_way, rng.u64(..)).await?;
+            }
+            Ok(limit.acquire().run(backend.oneshot(1)).await??)
+        })
+    });
+    assert!(answers(tasks.collect()).await.iter().all(Result::is_ok));
+    assert!(backend.peak() <= 3 && backend.count() >= 1_200);
+    let snapshot = limit.handle().snapshot();
+    assert_eq!(
+        (snapshot.in_flight, snapshot.waiting, overall.handle().snapshot().waiting),
+        (0, 0, 0)
+    );
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]

@@ -1,15 +1,22 @@
 //! The layers among tower's own.
 
-use std::future::{Ready, ready};
+use std::{
+    future::{Ready, ready},
+    time::Duration,
+};
 
 use futures_util::{TryStreamExt, stream};
 use tokio::time::sleep;
 use tower::{
-    BoxError, Layer, Service, ServiceBuilder, ServiceExt, balance::p2c::Balance,
-    discover::ServiceList, load::Constant, load_shed::error::Overloaded, retry::Policy,
+    BoxError, Layer, Service, ServiceBuilder, ServiceExt,
+    balance::p2c::Balance,
+    discover::ServiceList,
+    load::{Constant, Load},
+    load_shed::error::Overloaded,
+    retry::Policy,
     timeout::error::Elapsed,
 };
-use tower_sluice::{RejectReason, Rejected};
+use tower_sluice::RejectReason;
 
 use crate::{bucket::bucket, concurrency::fixed, support::*};
 
@@ -79,14 +86,10 @@ async fn load_shed_sees_back_pressure_and_a_shed_request_leaves_nothing_behind()
                 .count(),
             3
         );
-        assert!(
-            answers
-                .iter()
-                .filter_map(|it| it.as_ref().err())
-                .all(|error| Rejected::find(&**error).is_none())
-        );
+        assert_eq!(answers.iter().flatten().count(), 2);
+        let snapshot = limit.handle().snapshot();
+        assert_eq!((snapshot.in_flight, snapshot.waiting), (0, 0));
     }
-    assert_eq!(limit.handle().snapshot().waiting, 0);
 }
 
 #[tokio::test(start_paused = true)]
@@ -98,6 +101,23 @@ async fn balance_fills_each_endpoint_to_its_own_limit() {
     let responses: Vec<_> =
         balance.call_all(stream::iter(0..1_000)).unordered().try_collect().await.unwrap();
     assert_eq!((responses.len(), small.peak(), large.peak(), small.count()), (1_000, 1, 9, 100));
+}
+
+#[tokio::test(start_paused = true)]
+async fn balance_shares_requests_between_buckets_by_their_load() {
+    let (slow, fast) = (Backend::instant(), Backend::instant());
+    let endpoints = [(10, &slow), (90, &fast)]
+        .map(|(rate, backend)| bucket(rate).max_wait(HOUR).build().unwrap().layer(backend.clone()));
+    assert_eq!(endpoints[0].load(), Duration::ZERO);
+    // In queue mode both are always ready, so only the load tells them apart.
+    let balance = Balance::new(ServiceList::new(endpoints.clone()));
+    let _: Vec<_> =
+        balance.call_all(stream::iter(0..1_000)).unordered().try_collect().await.unwrap();
+    assert!((99..=101).contains(&slow.count()), "{}", slow.count());
+    sleep(SECOND).await;
+    let _waiters = spawn_all(&endpoints[0], 0..3);
+    sleep(ms(10)).await;
+    assert_eq!(endpoints[0].load(), ms(290));
 }
 
 #[tokio::test(start_paused = true)]

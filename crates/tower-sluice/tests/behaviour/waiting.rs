@@ -1,4 +1,4 @@
-//! The wait list, in both modes: turns that nobody takes, and inner services that aren't ready.
+//! The wait queue, in both modes: turns that nobody takes, and inner services that aren't ready.
 
 use std::{io, time::Duration};
 
@@ -92,7 +92,7 @@ async fn a_waiter_that_is_abandoned_while_its_inner_service_is_unready_is_passed
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_lapsed_holder_that_polls_again_rejoins_the_line() {
+async fn a_lapsed_holder_that_polls_again_rejoins_the_queue() {
     let backend = Backend::taking(SECOND);
     let mut idle = fixed(1).build().unwrap().layer(backend.clone());
     idle.ready().await.unwrap();
@@ -254,9 +254,32 @@ fn waiters_on_one_runtime_survive_the_shutdown_of_the_one_that_has_the_timer() {
 
 #[tokio::test(start_paused = true)]
 async fn a_ready_service_keeps_its_turn_after_those_who_wanted_it_have_left() {
-    let mut first = fixed(1).build().unwrap().layer(Backend::instant());
+    let backend = Backend::taking(ms(10));
+    let mut first = fixed(1).build().unwrap().layer(backend.clone());
     first.ready().await.unwrap();
     for _ in 0..3 {
-        assert!(futures_util::FutureExt::now_or_never(first.clone().ready_oneshot()).is_none());
+        assert!(first.clone().ready_oneshot().now_or_never().is_none());
     }
+    sleep(ms(10)).await;
+    let next = spawn_all(&first, [1]);
+    sleep(ms(10)).await;
+    let response = first.call(0);
+    tokio::join!(answers(next), response).1.unwrap();
+    assert_eq!((backend.requests(), backend.peak()), (vec![0, 1], 1));
+}
+
+#[test]
+fn a_runtime_that_blocks_delays_no_waiter_on_another() {
+    let runtime = || tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let client = bucket(5).max_wait(HOUR).build().unwrap().layer(Backend::instant());
+    let (healthy, blocked) = (runtime(), runtime());
+    let start = async |requests| {
+        let tasks = spawn_all(&client, requests);
+        tokio::task::yield_now().await;
+        tasks
+    };
+    let tasks = healthy.block_on(start(0..3));
+    // This one parks a waiter, and is never driven again.
+    let _parked = blocked.block_on(start(3..4));
+    healthy.block_on(async { timeout(MINUTE, answers(tasks)).await }).expect("the queue stalled");
 }

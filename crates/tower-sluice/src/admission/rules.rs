@@ -1,0 +1,58 @@
+//! The settings of a queue, and the facts about a request that decide how it waits.
+
+use std::{
+    num::NonZeroU32,
+    sync::atomic::{AtomicU32, Ordering::Relaxed},
+    time::Duration,
+};
+
+use super::discipline::{Fifo, NewDiscipline};
+
+/// The bounds of a queue in queue mode.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct QueueLimits {
+    pub(crate) capacity: usize,
+    pub(crate) max_wait: Duration,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rules {
+    /// `None` in back-pressure mode.
+    pub(crate) limits: Option<QueueLimits>,
+    /// The highest cost that one request may have.
+    pub(super) max_cost: u64,
+    /// How long a turn that nobody uses may keep others waiting.
+    pub(super) grace: Duration,
+    pub(super) discipline: NewDiscipline,
+}
+
+impl Rules {
+    pub(super) fn new(limits: Option<QueueLimits>, max_cost: u64, grace: Duration) -> Self {
+        Self { limits, max_cost, grace, discipline: || Box::new(Fifo::default()) }
+    }
+}
+
+/// Stands for what a request has to pass after this limiter: an inner service, or the later limits
+/// of a stack. If one request can't pass it, others with the same route can't either.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Route(NonZeroU32);
+
+impl Route {
+    /// The route of permits, which have nothing more to pass.
+    pub(crate) const DIRECT: Self = Self(NonZeroU32::MAX);
+
+    /// After four billion routes the numbers repeat, which at worst makes two routes wait as one.
+    pub(crate) fn unique() -> Self {
+        static NEXT: AtomicU32 = AtomicU32::new(0);
+        Self(NonZeroU32::MIN.saturating_add(NEXT.fetch_add(1, Relaxed)))
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Request {
+    pub(crate) cost: u64,
+    /// The request's own deadline, or `NEVER`.
+    pub(crate) deadline: Duration,
+    /// With `None`, it keeps its turn for as long as it waits downstream.
+    pub(crate) route: Option<Route>,
+}

@@ -1,0 +1,137 @@
+//! The metrics and logs that both limiters have. Each layer names them, and adds its own.
+
+use std::{
+    sync::{
+        OnceLock,
+        atomic::{AtomicBool, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use metrics::{Counter, Gauge, Histogram, Unit};
+
+use crate::{classify::MisuseWarning, error::RejectReason, telemetry::Identity};
+
+const WARNING_INTERVAL: Duration = Duration::from_secs(5);
+
+pub(crate) struct MetricNames {
+    pub(crate) depth: &'static str,
+    pub(crate) wait: &'static str,
+    pub(crate) released: &'static str,
+    pub(crate) rejected: &'static str,
+    pub(crate) over_limit: &'static str,
+}
+
+/// The metrics that only one kind of limiter has.
+pub(crate) trait LayerMetrics: Send + Sync {
+    const NAMES: MetricNames;
+
+    fn register(identity: &Identity) -> Self;
+}
+
+struct Metrics<M> {
+    depth: Gauge,
+    wait: Histogram,
+    released: Counter,
+    rejected: [Counter; RejectReason::ALL.len()],
+    over_limit: Counter,
+    layer: M,
+}
+
+impl<M: LayerMetrics> Metrics<M> {
+    fn register(identity: &Identity) -> Self {
+        let names = M::NAMES;
+        Self {
+            depth: identity.gauge(names.depth, Unit::Count, "Requests waiting for their turn"),
+            wait: identity.histogram(names.wait, Unit::Seconds, "Time that sent requests waited"),
+            released: identity.counter(names.released, "Requests sent to the inner service"),
+            rejected: RejectReason::ALL.map(|reason| {
+                let identity = identity.with("reason", reason.as_str());
+                identity.counter(names.rejected, "Requests refused, by reason")
+            }),
+            over_limit: identity.counter(
+                names.over_limit,
+                "Requests sent over the limit, by services that had lost their turn",
+            ),
+            layer: M::register(identity),
+        }
+    }
+}
+
+pub(crate) struct Telemetry<M> {
+    pub(crate) identity: Identity,
+    misuse: MisuseWarning,
+    /// Registered at the first request, so that a recorder may be installed after `build()`.
+    metrics: OnceLock<Metrics<M>>,
+    next_warning_ms: AtomicU64,
+    has_been_over_limit: AtomicBool,
+}
+
+impl<M: LayerMetrics> Telemetry<M> {
+    pub(super) fn new(identity: Identity) -> Self {
+        Self {
+            identity,
+            misuse: MisuseWarning::default(),
+            metrics: OnceLock::new(),
+            next_warning_ms: AtomicU64::new(0),
+            has_been_over_limit: AtomicBool::new(false),
+        }
+    }
+
+    #[inline]
+    fn metrics(&self) -> &Metrics<M> {
+        self.metrics.get_or_init(|| Metrics::register(&self.identity))
+    }
+
+    #[inline]
+    pub(crate) fn layer(&self) -> &M {
+        &self.metrics().layer
+    }
+
+    pub(crate) fn layer_if_registered(&self) -> Option<&M> {
+        self.metrics.get().map(|metrics| &metrics.layer)
+    }
+
+    #[inline]
+    pub(crate) fn check_classifier<C, T>(&self) {
+        self.misuse.check::<C, T>(&self.identity.name);
+    }
+
+    /// Gauges move by differences, so that the limiters of many keys add up in one series.
+    pub(super) fn depth_changed(&self, from: usize, to: usize) {
+        self.metrics().depth.increment(to as f64 - from as f64);
+    }
+
+    #[inline]
+    pub(super) fn released(&self, waited: Duration) {
+        let metrics = self.metrics();
+        metrics.released.increment(1);
+        metrics.wait.record(waited);
+    }
+
+    pub(super) fn rejected(&self, reason: RejectReason) {
+        self.metrics().rejected[reason as usize].increment(1);
+    }
+
+    #[cold]
+    pub(super) fn sent_over_limit(&self) {
+        self.metrics().over_limit.increment(1);
+        if !self.has_been_over_limit.swap(true, Relaxed) {
+            tracing::warn!(
+                name = self.identity.name.as_str(),
+                "a request went over the limit, as its service was called long after it had got \
+                 ready; take the work before `ready()`, raise `grace`, or use queue mode"
+            );
+        }
+    }
+
+    pub(super) fn held_back_by_concurrency(&self, now: Duration, waiting: usize) {
+        let postpone = |next| {
+            (now.as_millis() as u64 >= next).then(|| (now + WARNING_INTERVAL).as_millis() as u64)
+        };
+        if self.next_warning_ms.fetch_update(Relaxed, Relaxed, postpone).is_ok() {
+            let name = self.identity.name.as_str();
+            tracing::warn!(name, waiting, "requests are held back by the concurrency limit");
+        }
+    }
+}

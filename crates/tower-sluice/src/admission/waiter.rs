@@ -1,0 +1,262 @@
+//! One request's way through a limiter: at once, or as a waiter. Services, permits and stacks all
+//! come through here.
+
+use std::{
+    mem,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use super::{
+    limiter::{Limiter, LimiterRef, Locked, State},
+    list::WaiterId,
+    policy::{ClockUse, Kind, Policy},
+    queue::{Claim, Downstream, Reservation, Verdict},
+    rules::Request,
+    settings::Limit,
+};
+use crate::error::Rejected;
+
+/// What an admitted request carries until it ends.
+pub(crate) trait Pass {
+    type Limit: Limit;
+
+    fn new(limiter: LimiterRef<Self::Limit>, receipt: <Self::Limit as Policy>::Receipt) -> Self;
+}
+
+/// Makes the pass of a request that was just charged, and counts it as sent.
+#[inline(always)]
+pub(super) fn issue<P: Pass>(
+    limiter: LimiterRef<P::Limit>,
+    receipt: <P::Limit as Policy>::Receipt,
+    waited: Duration,
+) -> P {
+    limiter.telemetry.released(waited);
+    P::new(limiter, receipt)
+}
+
+impl<L: Limit> Limiter<L> {
+    /// Charges a request if it need not wait. `now` is the time, if it has been read already.
+    #[inline(always)]
+    pub(super) fn try_admit(&self, request: Request, now: Option<Duration>) -> Option<L::Receipt> {
+        let mut locked = match now {
+            Some(now) => self.lock_at(now),
+            None => self.lock_for(ClockUse::ToCharge),
+        };
+        let State { queue, current, .. } = &mut *locked;
+        if queue.may_admit(None, request, &current.rules) {
+            return Some(queue.charge(request.cost));
+        }
+        self.retry(&mut locked, |State { queue, current, .. }| {
+            queue.may_admit(None, request, &current.rules).then(|| queue.charge(request.cost))
+        })
+    }
+
+    /// Reserves a turn if that needs no wait.
+    #[inline(always)]
+    pub(super) fn try_reserve(&self) -> Option<Reservation> {
+        let mut locked = self.lock_for(ClockUse::Always);
+        let reservation = locked.queue.try_reserve();
+        reservation.or_else(|| self.retry(&mut locked, |state| state.queue.try_reserve()))
+    }
+
+    /// The time was read before the lock was won, and a slot may have come since. One needless
+    /// waiter would make all who follow queue too.
+    #[cold]
+    fn retry<R>(
+        &self,
+        locked: &mut Locked<'_, L>,
+        attempt: impl FnOnce(&mut State<L>) -> Option<R>,
+    ) -> Option<R> {
+        if L::KIND != Kind::Rate || locked.queue.has_backlog() {
+            return None;
+        }
+        locked.queue.set_time(self.clock().now());
+        attempt(locked)
+    }
+
+    /// Charges a call in back-pressure mode. Without a valid reservation it may be over the limit,
+    /// and later requests then wait longer.
+    #[inline(always)]
+    pub(super) fn redeem(&self, reservation: Option<Reservation>) -> L::Receipt {
+        let mut locked = self.lock_for(ClockUse::ToCharge);
+        if !reservation.is_some_and(|it| locked.queue.release(it)) && !locked.queue.has_room() {
+            self.telemetry.sent_over_limit();
+        }
+        locked.queue.charge(1)
+    }
+}
+
+/// Admits a request that will not wait, or refuses it.
+pub(crate) fn admit_now<P: Pass>(
+    limiter: LimiterRef<P::Limit>,
+    request: Request,
+) -> Result<P, Rejected> {
+    let mut locked = limiter.lock();
+    let State { queue, current, .. } = &mut *locked;
+    // Working out the refusal lets the policy act on the time, which may make room after all.
+    if !queue.may_admit(None, request, &current.rules) {
+        let rejected = queue.refuse(request, &current.rules);
+        if !queue.may_admit(None, request, &current.rules) {
+            return Err(limiter.refusal(rejected));
+        }
+    }
+    let receipt = queue.charge(request.cost);
+    drop(locked);
+    Ok(issue(limiter, receipt, Duration::ZERO))
+}
+
+/// Why a wait ended with nothing sent.
+pub(crate) enum Failure<E> {
+    Rejected(Rejected),
+    /// The inner service's `poll_ready` failed.
+    Inner(E),
+}
+
+/// Asks what comes after the limiter whether it is ready.
+pub(super) trait PollRoute<E>:
+    FnMut(&mut Context<'_>) -> Poll<Result<(), Failure<E>>>
+{
+}
+
+impl<E, F: FnMut(&mut Context<'_>) -> Poll<Result<(), Failure<E>>>> PollRoute<E> for F {}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Place {
+    Outside,
+    Queued(WaiterId),
+    /// It was admitted from the queue, which has to be told when it is on its way.
+    Sending,
+}
+
+/// A place in a queue. Dropping it gives the place up.
+pub(super) struct Waiter<L: Limit> {
+    pub(super) limiter: LimiterRef<L>,
+    place: Place,
+    /// The route is first polled when the turn comes, so that waiters don't tie up its capacity.
+    /// From then on it may hold some, and is polled every time.
+    pub(super) has_asked_route: bool,
+}
+
+impl<L: Limit> Waiter<L> {
+    /// One that has yet to join.
+    #[inline]
+    pub(super) fn new(limiter: LimiterRef<L>) -> Self {
+        Self { limiter, place: Place::Outside, has_asked_route: false }
+    }
+
+    pub(super) fn id(&self) -> Option<WaiterId> {
+        match self.place {
+            Place::Queued(id) => Some(id),
+            Place::Outside | Place::Sending => None,
+        }
+    }
+
+    pub(super) fn join(&mut self, request: Request) -> Result<(), Rejected> {
+        debug_assert_eq!(self.place, Place::Outside);
+        let State { queue, current, .. } = &mut *self.limiter.lock();
+        let id = queue.join(request, &current.rules).map_err(|it| self.limiter.refusal(it))?;
+        self.place = Place::Queued(id);
+        Ok(())
+    }
+
+    /// Waits for a turn and a ready route, and is then charged. Also returns how long it waited.
+    ///
+    /// Under a rate the next request follows only when this waiter [leaves](Self::leave).
+    pub(super) fn poll_admit<P: Pass<Limit = L>, E>(
+        &mut self,
+        cx: &mut Context<'_>,
+        poll_route: impl PollRoute<E>,
+    ) -> Poll<Result<(P, Duration), Failure<E>>> {
+        let poll = self.poll_turn(cx, Claim::Send, poll_route, |state, id, _| {
+            let place = if L::KIND == Kind::Rate { Place::Sending } else { Place::Outside };
+            (state.queue.admit(id), place)
+        });
+        poll.map_ok(|(receipt, waited)| (issue(self.limiter.clone(), receipt, waited), waited))
+    }
+
+    /// Waits for a turn, and makes a reservation of it. Also returns how long it waited.
+    /// The route is ready if it [has been asked](Self::has_asked_route).
+    pub(super) fn poll_reserve<E>(
+        &mut self,
+        cx: &mut Context<'_>,
+        poll_route: impl PollRoute<E>,
+    ) -> Poll<Result<(Reservation, Duration), Failure<E>>> {
+        self.poll_turn(cx, Claim::Reserve, poll_route, |state, id, _| {
+            (state.queue.reserve(id), Place::Outside)
+        })
+    }
+
+    /// Waits for a turn and a ready route, and stays in the queue with that turn.
+    pub(super) fn poll_hold<E>(
+        &mut self,
+        cx: &mut Context<'_>,
+        poll_route: impl PollRoute<E>,
+    ) -> Poll<Result<(), Failure<E>>> {
+        self.poll_turn(cx, Claim::Send, poll_route, |state, id, cx| {
+            (state.queue.park(id, Downstream::Ready, cx.waker()), Place::Queued(id))
+        })
+    }
+
+    /// Notes that it was admitted under a lock that didn't settle the queue.
+    pub(super) fn set_sending(&mut self) {
+        self.place = Place::Sending;
+    }
+
+    #[inline]
+    pub(super) fn leave(&mut self) {
+        self.has_asked_route = false;
+        match mem::replace(&mut self.place, Place::Outside) {
+            Place::Outside => {}
+            Place::Queued(id) => _ = self.limiter.lock().queue.remove(id),
+            Place::Sending => self.limiter.lock().queue.sent(),
+        }
+    }
+
+    fn poll_turn<R, E>(
+        &mut self,
+        cx: &mut Context<'_>,
+        claim: Claim,
+        mut poll_route: impl PollRoute<E>,
+        take_turn: impl FnOnce(&mut State<L>, WaiterId, &Context<'_>) -> (R, Place),
+    ) -> Poll<Result<R, Failure<E>>> {
+        loop {
+            let downstream = match self.has_asked_route.then(|| poll_route(cx)) {
+                None => Downstream::Unasked,
+                Some(Poll::Pending) => Downstream::Pending,
+                Some(Poll::Ready(Ok(()))) => Downstream::Ready,
+                Some(Poll::Ready(Err(failure))) => return Poll::Ready(Err(failure)),
+            };
+            let Place::Queued(id) = &mut self.place else {
+                panic!("polled after completion");
+            };
+            let state = &mut *self.limiter.lock();
+            match state.queue.poll(id, downstream, claim, cx.waker(), &state.current.rules) {
+                Verdict::AskDownstream => self.has_asked_route = true,
+                Verdict::Wait => {
+                    self.limiter.watch(state);
+                    return Poll::Pending;
+                }
+                Verdict::Admit | Verdict::Overtake => {
+                    let (result, place) = take_turn(state, *id, cx);
+                    if let Place::Queued(_) = place {
+                        self.limiter.watch(state);
+                    }
+                    self.place = place;
+                    return Poll::Ready(Ok(result));
+                }
+                Verdict::Reject(rejected) => {
+                    self.place = Place::Outside;
+                    return Poll::Ready(Err(Failure::Rejected(self.limiter.refusal(rejected))));
+                }
+            }
+        }
+    }
+}
+
+impl<L: Limit> Drop for Waiter<L> {
+    #[inline]
+    fn drop(&mut self) {
+        self.leave();
+    }
+}

@@ -1,0 +1,136 @@
+//! The shell around a schedule.
+
+use std::time::Duration;
+
+use super::{pacer::Pacer, schedule::Schedule, settings::Settings, source, telemetry::Metrics};
+use crate::admission::{Demand, Kind, Limit, NextSlot, Policy, QueueLimits, Setup};
+
+enum Slots {
+    /// Inline, since it is all that most keys ever hold.
+    Own(Pacer),
+    Sourced {
+        schedule: Box<dyn Schedule>,
+        paused_until: Duration,
+    },
+}
+
+pub(crate) struct RatePolicy {
+    slots: Slots,
+    /// How many requests have been charged. It wraps around.
+    charges: u32,
+}
+
+/// One request's charge.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Receipt {
+    pub(super) cost: u64,
+    number: u32,
+}
+
+impl RatePolicy {
+    pub(super) fn schedule(&mut self) -> &mut dyn Schedule {
+        match &mut self.slots {
+            Slots::Own(pacer) => pacer,
+            Slots::Sourced { schedule, .. } => schedule.as_mut(),
+        }
+    }
+
+    pub(super) fn paused_until(&self) -> Duration {
+        match &self.slots {
+            Slots::Own(pacer) => pacer.paused_until(),
+            Slots::Sourced { paused_until, .. } => *paused_until,
+        }
+    }
+
+    /// Gives back what is left of the slot of a request that was never sent. Once another request
+    /// has left, nothing is: a refund would only bring the next one too close to that.
+    pub(super) fn refund(&mut self, now: Duration, receipt: Receipt) {
+        if receipt.number == self.charges {
+            self.schedule().refund(now, receipt.cost);
+        }
+    }
+}
+
+impl Policy for RatePolicy {
+    const KIND: Kind = Kind::Rate;
+
+    type Receipt = Receipt;
+
+    #[inline(always)]
+    fn next_slot(&mut self, now: Duration, ahead: Demand) -> NextSlot {
+        match &mut self.slots {
+            Slots::Own(pacer) => pacer.next_slot(now, ahead),
+            Slots::Sourced { schedule, .. } => match schedule.next_slot(now, ahead) {
+                // A source that names a time in the past must not make the timer spin.
+                NextSlot::At(time) => NextSlot::at(time, now),
+                slot => slot,
+            },
+        }
+    }
+
+    #[inline(always)]
+    fn charge(&mut self, now: Duration, cost: u64, _waiting: usize) -> Receipt {
+        match &mut self.slots {
+            Slots::Own(pacer) => pacer.charge(now, cost),
+            Slots::Sourced { schedule, .. } => schedule.charge(now, cost),
+        }
+        self.charges = self.charges.wrapping_add(1);
+        Receipt { cost, number: self.charges }
+    }
+
+    fn is_idle(&mut self, now: Duration) -> bool {
+        self.schedule().is_idle(now)
+    }
+
+    fn hold_until(&mut self, time: Duration) {
+        if let Slots::Sourced { paused_until, .. } = &mut self.slots {
+            *paused_until = time.max(*paused_until);
+        }
+        self.schedule().pause(time);
+    }
+
+    fn on_reserve(&mut self, now: Duration) {
+        self.schedule().promise(now);
+    }
+
+    fn on_waiting(&mut self, now: Duration, waiting: Demand) {
+        self.schedule().observe(now, waiting);
+    }
+}
+
+impl Limit for RatePolicy {
+    type Settings = Settings;
+    type Metrics = Metrics;
+
+    fn new(settings: &Settings, setup: Setup<'_, Metrics>) -> Self {
+        let (rates, allowance) = (&settings.rates, settings.allowance);
+        let slots = match &settings.source {
+            None => Slots::Own(Pacer::unchecked(rates, allowance)),
+            Some(source) => {
+                let (origin, waker) = (setup.clock.instant_of(Duration::ZERO), (setup.new_waker)());
+                let setup = source::Setup { key: setup.key, rates, allowance, origin, waker };
+                Slots::Sourced { schedule: source.open(setup), paused_until: Duration::ZERO }
+            }
+        };
+        Self { slots, charges: 0 }
+    }
+
+    fn queue_limits(settings: &Settings) -> Option<QueueLimits> {
+        settings.queue_limits()
+    }
+
+    fn max_cost(settings: &Settings) -> u64 {
+        settings.max_cost()
+    }
+
+    fn reconfigure(&mut self, now: Duration, old: &Settings, new: &Settings) {
+        if old.rates != new.rates {
+            self.schedule().set_rates(now, &new.rates);
+        }
+    }
+
+    /// A fleet takes each change for news, so a late one could undo a newer one from elsewhere.
+    fn may_reconfigure_late(settings: &Settings) -> bool {
+        settings.source.is_none()
+    }
+}
