@@ -17,6 +17,8 @@ pages! {
     configuration: "docs/configuration.md",
     fleet: "docs/fleet.md",
     leaky_bucket: "docs/leaky-bucket.md",
+    permits: "docs/permits.md",
+    stacks: "docs/stacks.md",
     tenants: "docs/tenants.md",
     warmup: "docs/warmup.md",
     warmup_state: "docs/warmup-state.md",

@@ -29,12 +29,12 @@ impl Clock {
         Self { origin: Instant::now() }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn now(self) -> Duration {
         self.time_of(Instant::now())
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn time_of(self, instant: Instant) -> Duration {
         instant.saturating_duration_since(self.origin)
     }

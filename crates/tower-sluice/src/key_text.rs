@@ -75,3 +75,29 @@ impl Write for KeyText {
         Ok(())
     }
 }
+
+/// A key as its state keeps it. Most are short enough to need no allocation, and no second look
+/// into memory that is probably not in the cache.
+pub(crate) enum StoredKey {
+    Short { len: u8, bytes: [u8; 22] },
+    Long(Box<[u8]>),
+}
+
+impl StoredKey {
+    pub(crate) fn new(key: &str) -> Self {
+        let mut bytes = [0; 22];
+        match bytes.get_mut(..key.len()) {
+            Some(start) => start.copy_from_slice(key.as_bytes()),
+            None => return Self::Long(key.as_bytes().into()),
+        }
+        Self::Short { len: key.len() as u8, bytes }
+    }
+
+    #[inline]
+    pub(crate) fn bytes(&self) -> &[u8] {
+        match self {
+            Self::Short { len, bytes } => &bytes[..usize::from(*len)],
+            Self::Long(bytes) => bytes,
+        }
+    }
+}

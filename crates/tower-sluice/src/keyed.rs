@@ -67,18 +67,20 @@ macro_rules! key_methods {
 }
 pub(crate) use key_methods;
 
-pub(crate) trait Evict {
+/// The state of one key.
+pub(crate) trait Keyed {
+    fn key(&self) -> &[u8];
+
     /// Whether forgetting this state gives its key nothing that it doesn't have already.
     fn may_evict(self: &Arc<Self>) -> bool;
 }
 
 /// Whoever has a request waiting or in flight holds a reference.
-pub(crate) fn is_unused<T: Evict>(value: &Arc<T>) -> bool {
+pub(crate) fn is_unused<T: Keyed>(value: &Arc<T>) -> bool {
     Arc::strong_count(value) == 1 && value.may_evict()
 }
 
 struct Entry<T> {
-    key: Box<str>,
     value: Arc<T>,
     last_used: Stamp,
 }
@@ -96,7 +98,7 @@ pub(crate) struct KeyTable<T> {
     rotation: Mutex<VecDeque<u64>>,
 }
 
-impl<T: Evict> KeyTable<T> {
+impl<T: Keyed> KeyTable<T> {
     pub(crate) fn new(settings: KeySettings) -> Self {
         let count = (settings.max_keys / KEYS_PER_SHARD).clamp(1, MAX_SHARDS).next_power_of_two();
         Self {
@@ -112,9 +114,9 @@ impl<T: Evict> KeyTable<T> {
     }
 
     #[inline]
-    pub(crate) fn hash(&self, key: &str) -> u64 {
+    pub(crate) fn hash(&self, key: impl AsRef<[u8]>) -> u64 {
         let mut hasher = self.hasher.build_hasher();
-        hasher.write(key.as_bytes());
+        hasher.write(key.as_ref());
         hasher.finish()
     }
 
@@ -127,7 +129,7 @@ impl<T: Evict> KeyTable<T> {
     pub(crate) fn touch(&self, key: &str, now: Duration) -> Option<Arc<T>> {
         let hash = self.hash(key);
         let mut shard = self.shard(hash);
-        let entry = shard.find_mut(hash, |entry| *entry.key == *key)?;
+        let entry = shard.find_mut(hash, |entry| entry.value.key() == key.as_bytes())?;
         entry.last_used = entry.last_used.max(Stamp::of(now));
         Some(entry.value.clone())
     }
@@ -153,8 +155,8 @@ impl<T: Evict> KeyTable<T> {
         self.evict(rotation, now);
         (rotation.len() < self.settings.max_keys).then(|| {
             let (hash, value) = (self.hash(key), make());
-            let entry = Entry { key: key.into(), value: value.clone(), last_used: Stamp::of(now) };
-            self.shard(hash).insert_unique(hash, entry, |entry| self.hash(&entry.key));
+            let entry = Entry { value: value.clone(), last_used: Stamp::of(now) };
+            self.shard(hash).insert_unique(hash, entry, |entry| self.hash(entry.value.key()));
             rotation.push_back(hash);
             value
         })
@@ -171,7 +173,8 @@ impl<T: Evict> KeyTable<T> {
             let is_full = rotation.len() >= self.settings.max_keys;
             let Some(hash) = rotation.pop_front() else { break };
             let mut shard = self.shard(hash);
-            let Ok(found) = shard.find_entry(hash, |entry| self.hash(&entry.key) == hash) else {
+            let Ok(found) = shard.find_entry(hash, |entry| self.hash(entry.value.key()) == hash)
+            else {
                 unreachable!("the rotation has a hash for each entry");
             };
             let Entry { value, last_used, .. } = found.get();

@@ -2,11 +2,12 @@
 
 use std::{
     convert::Infallible,
+    fmt::Display,
     future::ready,
     hint::black_box,
     num::NonZeroU32,
     sync::{
-        Arc,
+        Arc, LazyLock,
         atomic::{AtomicUsize, Ordering::SeqCst},
     },
     time::Duration,
@@ -22,7 +23,7 @@ use tower::{
 use tower_resilience_adaptive::{AdaptiveLimiterLayer, Aimd};
 use tower_resilience_ratelimiter::RateLimiterLayer;
 use tower_sluice::{
-    AdaptiveConcurrencyLimitLayer, Inspect, LeakyBucketLayer, Queue, WarmupRoutingLayer,
+    AdaptiveConcurrencyLimitLayer, LeakyBucketLayer, WarmupRoutingLayer,
     concurrency::{self, Algorithm, Auto, Control, Sample},
     leaky_bucket,
     warmup::{Controller, Gains, Plan, Stage},
@@ -145,12 +146,11 @@ fn ours(suffix: &str) -> Result<Vec<Subject>, BoxError> {
     let eager = Controller::classic(Gains::new(0.0, 0.0, 0.0, 100.0), SECOND);
     let plan = Plan::new([Stage::per_hour(1_000_000_000_000)])?;
     let warmup = WarmupRoutingLayer::builder().controller(eager).plan(plan).dedicated(backend());
-    let keyed = bucket().key(|key: &u64| *key).build()?;
     Ok(vec![
         Subject::service(format!("**adaptive limit**{suffix}"), limit().build()?.layer(backend())),
         Subject::service(format!("**bucket**{suffix}"), bucket().build()?.layer(backend())),
         Subject::service(format!("**warm-up**{suffix}"), warmup.build()?.layer(backend())),
-        Subject::service(format!("**bucket, 10,000 keys**{suffix}"), with_keys(keyed)),
+        keyed_bucket(format!("**bucket, 10,000 keys**{suffix}"), random_name)?,
     ])
 }
 
@@ -164,21 +164,40 @@ fn our_other_paths() -> Result<Vec<Subject>, BoxError> {
     Ok(vec![
         Subject::service("adaptive limit, queue mode", queue.layer(backend())),
         Subject::service("bucket, back-pressure", backpressure.layer(backend())),
+        keyed_bucket("bucket, keys that are numbers", random_number)?,
         Subject::service("bucket, a permit", acquire),
         Subject::service("stack of bucket and limit", stack.layer(backend())),
         Subject::service("warm-up, to shared", to_shared.layer(backend())),
     ])
 }
 
-fn random_key() -> u64 {
+fn random_number() -> u64 {
     fastrand::u64(..KEYS)
 }
 
-fn with_keys(
-    layer: LeakyBucketLayer<Queue<Inspect<u64>>>,
-) -> impl Service<(), Error = BoxError, Future: Send> + Clone + Send + 'static {
-    let backend = service_fn(|_: u64| ready(Ok::<_, Infallible>(())));
-    layer.layer(backend).map_request(|()| random_key())
+fn random_name() -> &'static String {
+    static NAMES: LazyLock<Vec<String>> =
+        LazyLock::new(|| (0..KEYS).map(|number| format!("tenant-{number}")).collect());
+    &NAMES[random_number() as usize]
+}
+
+fn keyed_bucket<K: Display + Copy + Send + 'static>(
+    name: impl Into<String>,
+    random_key: fn() -> K,
+) -> Result<Subject, BoxError> {
+    let backend = service_fn(|_: K| ready(Ok::<_, Infallible>(())));
+    let service = bucket().key(|key: &K| *key).build()?.layer(backend);
+    Ok(Subject::service(name, service.map_request(move |()| random_key())))
+}
+
+/// A peer that is called directly, in a loop.
+fn direct(name: &str, call: impl Fn() + Send + Sync + 'static) -> Subject {
+    let call = Arc::new(call);
+    let calls = move |count| {
+        let call = call.clone();
+        async move { (0..count).for_each(|_| call()) }.boxed()
+    };
+    Subject { name: name.into(), calls: Box::new(calls) }
 }
 
 fn peers() -> Result<Vec<Subject>, BoxError> {
@@ -192,16 +211,8 @@ fn peers() -> Result<Vec<Subject>, BoxError> {
         RateLimiterLayer::builder().limit_for_period(rate).refresh_period(SECOND).build()?;
 
     let quota = Quota::per_second(NonZeroU32::try_from(OUT_OF_REACH)?);
-    let governor = Arc::new(RateLimiter::direct(quota));
-    let governor = move |count| {
-        let governor = governor.clone();
-        async move { (0..count).for_each(|_| succeeded(governor.check())) }.boxed()
-    };
-    let keyed = Arc::new(RateLimiter::keyed(quota));
-    let keyed = move |count| {
-        let keyed = keyed.clone();
-        async move { (0..count).for_each(|_| succeeded(keyed.check_key(&random_key()))) }.boxed()
-    };
+    let governor = RateLimiter::direct(quota);
+    let (by_name, by_number) = (RateLimiter::keyed(quota), RateLimiter::keyed(quota));
     let leaky = ::leaky_bucket::RateLimiter::builder().initial(rate).max(rate).refill(rate).build();
     let leaky = Arc::new(leaky);
     let leaky = move |count| {
@@ -218,8 +229,12 @@ fn peers() -> Result<Vec<Subject>, BoxError> {
         Subject::service(TOWER_ACC, acc),
         Subject::service("tower-resilience adaptive", adaptive.layer(backend())),
         Subject::service("tower-resilience rate limiter", limiter.layer(backend())),
-        Subject { name: "governor, called directly".into(), calls: Box::new(governor) },
-        Subject { name: GOVERNOR_KEYED.into(), calls: Box::new(keyed) },
+        direct("governor, called directly", move || succeeded(governor.check())),
+        direct(GOVERNOR_KEYED, move || succeeded(by_name.check_key(random_name()))),
+        direct("governor, keys that are numbers", move || {
+            succeeded(by_number.check_key(&random_number()))
+        }),
+        direct("reading the clock", || _ = black_box(Instant::now())),
         Subject { name: "leaky-bucket, called directly".into(), calls: Box::new(leaky) },
     ])
 }

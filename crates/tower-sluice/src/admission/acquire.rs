@@ -5,7 +5,6 @@ use std::{
     fmt::Display,
     sync::Arc,
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
 use tokio::time::Instant;
@@ -13,7 +12,7 @@ use tokio::time::Instant;
 use super::{
     keys::Limiters,
     rules::{Request, Route},
-    waiter::{Failure, Pass, Waiter, admit_now, issue},
+    waiter::{Failure, Pass, Waiter, admit_now},
 };
 use crate::{clock::NEVER, error::Rejected};
 
@@ -46,7 +45,7 @@ impl<P: Pass> Acquiring<P> {
             let (request, limiter) = (self.request(cost, deadline), &self.waiter.limiter);
             let now = deadline.map(|_| limiter.clock().now());
             if let Some(receipt) = limiter.try_admit(request, now) {
-                return Poll::Ready(Ok(issue(limiter.clone(), receipt, Duration::ZERO)));
+                return Poll::Ready(Ok(P::new(limiter.clone(), receipt)));
             }
             self.waiter.join(request)?;
         }

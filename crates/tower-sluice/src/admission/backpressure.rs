@@ -12,7 +12,7 @@ use super::{
     rules::Request,
     service::{Readiness, ServiceState},
     settings::Limit,
-    waiter::{Failure, Pass, Waiter, issue},
+    waiter::{Failure, Pass, Waiter},
 };
 use crate::clock::NEVER;
 
@@ -63,9 +63,10 @@ impl<L: Limit> ServiceState<L> {
             _ => (None, Duration::ZERO),
         };
         self.readiness = Readiness::Idle;
-        let limiter = self.limiters.main_ref();
+        let limiter = self.limiters.main();
+        limiter.telemetry.released(waited);
         let receipt = limiter.redeem(reservation);
-        issue(limiter, receipt, waited)
+        P::new(self.limiters.main_ref(), receipt)
     }
 
     /// With a reservation in hand.

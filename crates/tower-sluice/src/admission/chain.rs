@@ -19,7 +19,7 @@ use super::{
     limiter::State,
     policy::{Kind, Policy},
     rules::{Request, Route},
-    waiter::{Failure, Pass, Waiter, issue},
+    waiter::{Failure, Pass, Waiter},
 };
 use crate::{clock::NEVER, error::Rejected, request::Inspect};
 
@@ -143,7 +143,8 @@ impl<P: Pass> AnyStage for Stage<P> {
             }
         };
         drop(state);
-        self.pass = Some(issue(limiter, receipt, waited));
+        limiter.telemetry.released(waited);
+        self.pass = Some(P::new(limiter, receipt));
         true
     }
 

@@ -3,7 +3,6 @@
 use std::{
     pin::Pin,
     task::{Context, Poll, ready},
-    time::Duration,
 };
 
 use pin_project_lite::pin_project;
@@ -14,7 +13,7 @@ use super::{
     rules::Request,
     service::{Readiness, ServiceState},
     settings::Limit,
-    waiter::{Failure, Pass, Waiter, issue},
+    waiter::{Failure, Pass, Waiter},
 };
 use crate::{
     clock::NEVER,
@@ -25,7 +24,7 @@ use crate::{
 
 impl<L: Limit> ServiceState<L> {
     /// `poll_ready` in queue mode. It never waits, and leaves the inner service to any waiters.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn poll_queue<S, Req>(
         &mut self,
         cx: &mut Context<'_>,
@@ -56,26 +55,27 @@ impl<L: Limit> ServiceState<L> {
         let is_inner_ready = matches!(self.readiness, Readiness::InnerReady);
         self.readiness = Readiness::Idle;
         let mut facts = Request { cost: 1, deadline: NEVER, route: Some(self.route) };
-        let (limiter, now) = match inspect {
-            None => (self.limiters.main_ref(), None),
+        let (keyed, now) = match inspect {
+            None => (None, None),
             Some(inspect) => {
                 let clock = self.limiters.main().clock();
                 facts.cost = inspect.cost(&request);
                 facts.deadline = inspect.deadline(&request).map_or(NEVER, |it| clock.time_of(it));
                 let now = clock.now();
                 let keyed = inspect.with_key(&request, |key| self.limiters.for_key_at(key, now));
-                (keyed.unwrap_or_else(|| self.limiters.main_ref()), Some(now))
+                (keyed, Some(now))
             }
         };
+        let limiter = keyed.as_deref().unwrap_or(self.limiters.main());
         if is_inner_ready && let Some(receipt) = limiter.try_admit(facts, now) {
-            let pass = Some(issue(limiter, receipt, Duration::ZERO));
+            let pass = Some(P::new(keyed.unwrap_or_else(|| self.limiters.main_ref()), receipt));
             return Dispatch::Sent { future: inner.call(request), pass };
         }
         if was_polled {
             // Gives back whatever `poll_ready` reserved, which others can use in the meantime.
             *inner = inner.clone();
         }
-        match join(limiter, facts) {
+        match join(keyed.unwrap_or_else(|| self.limiters.main_ref()), facts) {
             Ok(waiter) => {
                 let shorten = inspect.and_then(Inspect::shorten_timeout);
                 let queued = Queued { waiter, inner: inner.clone(), request, shorten };

@@ -1,6 +1,7 @@
 //! The shared state of one limit: a wait queue behind a lock, and the timers that move it.
 
 use std::{
+    mem,
     ops::{Deref, DerefMut},
     sync::{Arc, Weak},
     task::{Wake, Waker},
@@ -17,7 +18,8 @@ use super::{
 use crate::{
     clock::Clock,
     error::Rejected,
-    keyed::Evict,
+    key_text::StoredKey,
+    keyed::Keyed,
     sync::{AtomicBool, Mutex, MutexGuard, Ordering::Relaxed},
 };
 
@@ -27,14 +29,22 @@ pub(crate) struct Limiter<L: Limit> {
     pub(crate) telemetry: Arc<Telemetry<L::Metrics>>,
     /// A copy of the queue's flag, as a hint for those who don't hold the lock.
     has_backlog: AtomicBool,
-    /// There may be very many of these, so they free what they need only for waiters.
-    is_for_key: bool,
+    key: Option<StoredKey>,
 }
 
 pub(crate) struct State<L: Limit> {
     pub(crate) queue: WaitQueue<L>,
     pub(crate) current: Arc<Versioned<L::Settings>>,
     alerts: Option<Box<Alerts>>,
+}
+
+/// Where a change to a limiter gets the time from.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Time {
+    /// It was read just before.
+    At(Duration),
+    /// The clock is read only if there are waiters, or the policy needs it at least this much.
+    IfNeeded(ClockUse),
 }
 
 /// What makes a limiter look at its queue when no request does.
@@ -59,7 +69,7 @@ impl<L: Limit> Limiter<L> {
                 shared,
                 telemetry,
                 has_backlog: AtomicBool::new(false),
-                is_for_key: key.is_some(),
+                key: key.map(StoredKey::new),
             }
         })
     }
@@ -80,29 +90,33 @@ impl<L: Limit> Limiter<L> {
         rejected.by_rate_limit(L::KIND == Kind::Rate)
     }
 
-    #[inline]
     pub(crate) fn lock(&self) -> Locked<'_, L> {
-        self.lock_at(self.clock().now())
+        Locked { limiter: self, state: Some(self.lock_unsettled(self.clock().now())) }
     }
 
-    /// Locks with a time that was read just before.
+    /// [`lock`](Self::lock), for what every request does. `change` must not add a waiter.
     #[inline(always)]
-    pub(crate) fn lock_at(&self, now: Duration) -> Locked<'_, L> {
-        Locked { limiter: self, state: Some(self.lock_unsettled(now)) }
-    }
-
-    /// Locks, and reads the clock only if there are waiters or the policy needs it as much as that.
-    #[inline(always)]
-    pub(crate) fn lock_for(&self, need: ClockUse) -> Locked<'_, L> {
-        if L::KIND == Kind::Rate {
-            return self.lock();
+    pub(crate) fn update<R>(&self, time: Time, change: impl FnOnce(&mut State<L>) -> R) -> R {
+        let now = match time {
+            Time::At(now) => now,
+            // Before the lock, so that other threads don't wait for the clock too.
+            Time::IfNeeded(_) if L::KIND == Kind::Rate => self.clock().now(),
+            Time::IfNeeded(_) => Duration::ZERO,
+        };
+        let settle_on_panic = SettleOnDrop(self);
+        let mut state = self.lock_unsettled(now);
+        if let (Time::IfNeeded(need), Kind::Concurrency) = (time, L::KIND) {
+            let last_seen = state.queue.now();
+            if state.queue.is_active() || state.queue.policy().clock_use(last_seen) >= need {
+                state.queue.set_time(self.clock().now());
+            }
         }
-        let mut locked = self.lock_at(Duration::ZERO);
-        let last_seen = locked.queue.now();
-        if locked.queue.is_active() || locked.queue.policy().clock_use(last_seen) >= need {
-            locked.queue.set_time(self.clock().now());
+        let result = change(&mut state);
+        mem::forget(settle_on_panic);
+        if state.queue.is_active() {
+            self.unlock(state);
         }
-        locked
+        result
     }
 
     /// The bare lock, whose release wakes nobody. So it may be held while another is taken, but if
@@ -119,7 +133,7 @@ impl<L: Limit> Limiter<L> {
 
     #[cold]
     fn adopt_settings(&self, State { queue, current, .. }: &mut State<L>) {
-        let old = std::mem::replace(current, self.shared.latest());
+        let old = mem::replace(current, self.shared.latest());
         queue.set_time(current.changed_at);
         queue.change_rules(&old.rules, &current.rules);
         let now = queue.now();
@@ -179,7 +193,8 @@ impl<L: Limit> Limiter<L> {
     }
 
     fn free_unused(&self, State { queue, alerts, .. }: &mut State<L>) {
-        if !self.is_for_key {
+        // There may be very many keys, so they keep nothing that only waiters need.
+        if self.key.is_none() {
             alerts.iter_mut().for_each(|alerts| alerts.timers.forget_extra_runtimes());
             return;
         }
@@ -190,7 +205,12 @@ impl<L: Limit> Limiter<L> {
     }
 }
 
-impl<L: Limit> Evict for Limiter<L> {
+impl<L: Limit> Keyed for Limiter<L> {
+    #[inline]
+    fn key(&self) -> &[u8] {
+        self.key.as_ref().map_or(&[], StoredKey::bytes)
+    }
+
     fn may_evict(self: &Arc<Self>) -> bool {
         let queue = &mut self.lock_unsettled(self.clock().now()).queue;
         let now = queue.now();
@@ -208,25 +228,32 @@ pub(crate) struct Locked<'a, L: Limit> {
 impl<L: Limit> Deref for Locked<'_, L> {
     type Target = State<L>;
 
-    #[inline(always)]
+    #[inline]
     fn deref(&self) -> &State<L> {
         self.state.as_ref().expect("the lock is held until the drop")
     }
 }
 
 impl<L: Limit> DerefMut for Locked<'_, L> {
-    #[inline(always)]
+    #[inline]
     fn deref_mut(&mut self) -> &mut State<L> {
         self.state.as_mut().expect("the lock is held until the drop")
     }
 }
 
 impl<L: Limit> Drop for Locked<'_, L> {
-    #[inline(always)]
     fn drop(&mut self) {
         if let Some(state) = self.state.take().filter(|state| state.queue.is_active()) {
             self.limiter.unlock(state);
         }
+    }
+}
+
+struct SettleOnDrop<'a, L: Limit>(&'a Limiter<L>);
+
+impl<L: Limit> Drop for SettleOnDrop<'_, L> {
+    fn drop(&mut self) {
+        drop(self.0.lock());
     }
 }
 

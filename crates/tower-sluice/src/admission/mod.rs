@@ -72,7 +72,7 @@ pub(crate) use self::{
     chain::{Chain, Destination, InnerFailed, MAX_STAGES, Stage, Terms},
     dispatch::Dispatch,
     keys::Limiters,
-    limiter::{Limiter, LimiterRef},
+    limiter::{Limiter, LimiterRef, Time},
     policy::{ClockUse, Kind, Policy},
     rules::{QueueLimits, Route},
     service::ServiceState,

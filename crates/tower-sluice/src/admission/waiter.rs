@@ -8,10 +8,10 @@ use std::{
 };
 
 use super::{
-    limiter::{Limiter, LimiterRef, Locked, State},
+    limiter::{Limiter, LimiterRef, State, Time},
     list::WaiterId,
     policy::{ClockUse, Kind, Policy},
-    queue::{Claim, Downstream, Reservation, Verdict},
+    queue::{Claim, Downstream, Reservation, Verdict, WaitQueue},
     rules::Request,
     settings::Limit,
 };
@@ -24,66 +24,62 @@ pub(crate) trait Pass {
     fn new(limiter: LimiterRef<Self::Limit>, receipt: <Self::Limit as Policy>::Receipt) -> Self;
 }
 
-/// Makes the pass of a request that was just charged, and counts it as sent.
-#[inline(always)]
-pub(super) fn issue<P: Pass>(
-    limiter: LimiterRef<P::Limit>,
-    receipt: <P::Limit as Policy>::Receipt,
-    waited: Duration,
-) -> P {
-    limiter.telemetry.released(waited);
-    P::new(limiter, receipt)
-}
-
 impl<L: Limit> Limiter<L> {
     /// Charges a request if it need not wait. `now` is the time, if it has been read already.
     #[inline(always)]
     pub(super) fn try_admit(&self, request: Request, now: Option<Duration>) -> Option<L::Receipt> {
-        let mut locked = match now {
-            Some(now) => self.lock_at(now),
-            None => self.lock_for(ClockUse::ToCharge),
-        };
-        let State { queue, current, .. } = &mut *locked;
-        if queue.may_admit(None, request, &current.rules) {
-            return Some(queue.charge(request.cost));
-        }
-        self.retry(&mut locked, |State { queue, current, .. }| {
-            queue.may_admit(None, request, &current.rules).then(|| queue.charge(request.cost))
-        })
+        let receipt = self.update(
+            now.map_or(Time::IfNeeded(ClockUse::ToCharge), Time::At),
+            #[inline(always)]
+            |State { queue, current, .. }| {
+                let may_go = queue.may_admit(None, request, &current.rules)
+                    || (self.read_clock_again(queue)
+                        && queue.may_admit(None, request, &current.rules));
+                if may_go { Some(queue.charge(request.cost)) } else { None }
+            },
+        )?;
+        self.telemetry.released(Duration::ZERO);
+        Some(receipt)
     }
 
     /// Reserves a turn if that needs no wait.
     #[inline(always)]
     pub(super) fn try_reserve(&self) -> Option<Reservation> {
-        let mut locked = self.lock_for(ClockUse::Always);
-        let reservation = locked.queue.try_reserve();
-        reservation.or_else(|| self.retry(&mut locked, |state| state.queue.try_reserve()))
+        self.update(
+            Time::IfNeeded(ClockUse::Always),
+            #[inline(always)]
+            |State { queue, .. }| match queue.try_reserve() {
+                None if self.read_clock_again(queue) => queue.try_reserve(),
+                reservation => reservation,
+            },
+        )
     }
 
     /// The time was read before the lock was won, and a slot may have come since. One needless
-    /// waiter would make all who follow queue too.
+    /// waiter would make all who follow queue too. Returns whether it is worth asking again.
     #[cold]
-    fn retry<R>(
-        &self,
-        locked: &mut Locked<'_, L>,
-        attempt: impl FnOnce(&mut State<L>) -> Option<R>,
-    ) -> Option<R> {
-        if L::KIND != Kind::Rate || locked.queue.has_backlog() {
-            return None;
+    fn read_clock_again(&self, queue: &mut WaitQueue<L>) -> bool {
+        let may_help = L::KIND == Kind::Rate && !queue.has_backlog();
+        if may_help {
+            queue.set_time(self.clock().now());
         }
-        locked.queue.set_time(self.clock().now());
-        attempt(locked)
+        may_help
     }
 
     /// Charges a call in back-pressure mode. Without a valid reservation it may be over the limit,
     /// and later requests then wait longer.
     #[inline(always)]
     pub(super) fn redeem(&self, reservation: Option<Reservation>) -> L::Receipt {
-        let mut locked = self.lock_for(ClockUse::ToCharge);
-        if !reservation.is_some_and(|it| locked.queue.release(it)) && !locked.queue.has_room() {
-            self.telemetry.sent_over_limit();
-        }
-        locked.queue.charge(1)
+        self.update(
+            Time::IfNeeded(ClockUse::ToCharge),
+            #[inline(always)]
+            |State { queue, .. }| {
+                if !reservation.is_some_and(|it| queue.release(it)) && !queue.has_room() {
+                    self.telemetry.sent_over_limit();
+                }
+                queue.charge(1)
+            },
+        )
     }
 }
 
@@ -103,7 +99,8 @@ pub(crate) fn admit_now<P: Pass>(
     }
     let receipt = queue.charge(request.cost);
     drop(locked);
-    Ok(issue(limiter, receipt, Duration::ZERO))
+    limiter.telemetry.released(Duration::ZERO);
+    Ok(P::new(limiter, receipt))
 }
 
 /// Why a wait ended with nothing sent.
@@ -172,7 +169,10 @@ impl<L: Limit> Waiter<L> {
             let place = if L::KIND == Kind::Rate { Place::Sending } else { Place::Outside };
             (state.queue.admit(id), place)
         });
-        poll.map_ok(|(receipt, waited)| (issue(self.limiter.clone(), receipt, waited), waited))
+        poll.map_ok(|(receipt, waited)| {
+            self.limiter.telemetry.released(waited);
+            (P::new(self.limiter.clone(), receipt), waited)
+        })
     }
 
     /// Waits for a turn, and makes a reservation of it. Also returns how long it waited.

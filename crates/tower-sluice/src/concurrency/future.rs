@@ -38,7 +38,7 @@ where
 {
     type Output = Result<H::Response, E>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let (result, slot) = ready!(poll_holding(this.future, this.slot, cx));
@@ -70,7 +70,7 @@ where
 {
     type Output = Result<H::Response, BoxError>;
 
-    #[inline]
+    #[inline(always)]
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let this = self.project();
         let (result, slot) = ready!(this.dispatch.poll(cx))?;

@@ -45,19 +45,20 @@ pub(crate) struct ConcurrencyPolicy {
 
 /// What the algorithm is told of a request after its start.
 #[derive(Clone, Copy)]
-pub(super) enum Event<'a> {
-    FirstData(&'a Timing),
+pub(super) enum Event {
+    FirstData,
     /// With no outcome, a request that has had a successful response is a success.
-    Finish(&'a Timing, Option<Outcome>),
+    Finish(Option<Outcome>),
     UntimedOverload(Option<Duration>),
 }
 
 impl ConcurrencyPolicy {
     /// With `frees_slot`, the request's slot is free afterwards, even if the algorithm panics.
-    #[inline]
+    #[inline(always)]
     pub(super) fn report(
         &mut self,
-        event: Event<'_>,
+        event: Event,
+        timing: &Timing,
         frees_slot: bool,
         now: Duration,
         waiting: usize,
@@ -68,8 +69,8 @@ impl ConcurrencyPolicy {
         }
         let Self { control, algorithm, reported, .. } = self;
         match event {
-            Event::FirstData(timing) => algorithm.on_first_data(&timing.sample(now, None), control),
-            Event::Finish(timing, outcome) => {
+            Event::FirstData => algorithm.on_first_data(&timing.sample(now, None), control),
+            Event::Finish(outcome) => {
                 let sample = timing.sample(now, outcome);
                 reported.metrics().finished(&sample, control.in_flight.saturating_sub(1));
                 algorithm.on_finish(&sample, control);
@@ -85,7 +86,7 @@ impl ConcurrencyPolicy {
         self.reported.metrics().in_flight_changed(-1.0);
     }
 
-    #[inline]
+    #[inline(always)]
     fn update_control(&mut self, now: Duration, waiting: usize, in_flight: usize) {
         (self.control.now, self.control.in_flight) = (now, in_flight);
         if waiting == 0 && in_flight < self.control.limit() {
@@ -104,7 +105,7 @@ impl ConcurrencyPolicy {
         (self.last_start + self.control.spacing()).max(self.control.paused_until)
     }
 
-    #[inline]
+    #[inline(always)]
     fn start_timed(&mut self, now: Duration, waiting: usize) -> Timing {
         self.update_control(now, waiting, self.in_flight + 1);
         let Self { control, algorithm, reported, .. } = self;
@@ -120,10 +121,9 @@ impl ConcurrencyPolicy {
 impl Policy for ConcurrencyPolicy {
     const KIND: Kind = Kind::Concurrency;
 
-    /// `None` for a request that the algorithm has asked not to time.
-    type Receipt = Option<Timing>;
+    type Receipt = Timing;
 
-    #[inline]
+    #[inline(always)]
     fn next_slot(&mut self, now: Duration, ahead: Demand) -> NextSlot {
         if self.is_paced(now) {
             let count = u32::try_from(ahead.requests).unwrap_or(u32::MAX);
@@ -137,17 +137,17 @@ impl Policy for ConcurrencyPolicy {
         if has_room { NextSlot::Now } else { NextSlot::Unknown }
     }
 
-    #[inline]
-    fn charge(&mut self, now: Duration, _cost: u64, waiting: usize) -> Option<Timing> {
+    #[inline(always)]
+    fn charge(&mut self, now: Duration, _cost: u64, waiting: usize) -> Timing {
         let spacing = self.control.spacing();
         let due = (!spacing.is_zero()).then(|| self.last_start + spacing);
         self.last_start = due.filter(|&due| now <= due + SPACING_ALLOWANCE).unwrap_or(now);
         let timing = match self.control.skip.checked_sub(1) {
             Some(left) => {
                 self.control.skip = left;
-                None
+                Timing::UNTIMED
             }
-            None => Some(self.start_timed(now, waiting)),
+            None => self.start_timed(now, waiting),
         };
         // Last, so that no slot is taken if the algorithm panics.
         self.in_flight += 1;

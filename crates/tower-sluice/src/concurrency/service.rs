@@ -53,12 +53,12 @@ where
     type Error = S::Error;
     type Future = ResponseFuture<S::Future, C, H>;
 
-    #[inline]
+    #[inline(always)]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.state.poll_reserve(cx, &mut self.inner)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
         self.check_classifier::<S::Response>();
         let slot = self.state.redeem();
@@ -79,7 +79,7 @@ where
     type Error = BoxError;
     type Future = QueueFuture<S, Req, C, H>;
 
-    #[inline]
+    #[inline(always)]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         self.state.poll_queue(cx, &mut self.inner)
     }

@@ -1,6 +1,6 @@
 //! The guard of one request in flight.
 
-use std::{mem, time::Duration};
+use std::mem;
 
 use super::{
     policy::{ConcurrencyPolicy, Event},
@@ -8,7 +8,7 @@ use super::{
 };
 use crate::{
     Classify, Outcome,
-    admission::{ClockUse, LimiterRef, Pass},
+    admission::{ClockUse, LimiterRef, Pass, Time},
     classify::judge,
     clock::Stamp,
     macros::debug_fields,
@@ -21,26 +21,20 @@ use crate::{
 /// [`Slot::finish`] can still overrule it.
 pub struct Slot {
     limiter: LimiterRef<ConcurrencyPolicy>,
-    report: Report,
+    timing: Timing,
+    /// Whether the algorithm has been told how the request ended.
+    is_reported: bool,
     is_held: bool,
 }
 
 debug_fields!(Slot {});
 
-/// What the algorithm has still to be told.
-#[derive(Clone, Copy)]
-enum Report {
-    Untimed,
-    Timed(Timing),
-    Done,
-}
-
 impl Pass for Slot {
     type Limit = ConcurrencyPolicy;
 
-    #[inline]
-    fn new(limiter: LimiterRef<ConcurrencyPolicy>, timing: Option<Timing>) -> Self {
-        Self { limiter, report: timing.map_or(Report::Untimed, Report::Timed), is_held: true }
+    #[inline(always)]
+    fn new(limiter: LimiterRef<ConcurrencyPolicy>, timing: Timing) -> Self {
+        Self { limiter, timing, is_reported: false, is_held: true }
     }
 }
 
@@ -48,7 +42,7 @@ impl Slot {
     /// Frees the place, and reports `outcome` unless a failure has been reported already.
     #[inline]
     pub fn finish(mut self, outcome: Outcome) {
-        self.end(Some(outcome), None);
+        self.end(Some(outcome));
     }
 
     /// Reports that the first data of a stream has come. Only the first call counts.
@@ -57,26 +51,20 @@ impl Slot {
     /// a queue. It also lets the algorithm learn from a stream long before that ends.
     #[inline]
     pub fn first_data(&mut self) {
-        if let Report::Timed(timing) = &mut self.report
-            && timing.first_data_at == Stamp::NEVER
-        {
-            let now = self.limiter.clock().now();
-            timing.first_data_at = Stamp::of(now);
-            report(&self.limiter, Event::FirstData(timing), false, now);
+        if self.is_timing() && self.timing.first_data_at == Stamp::NEVER {
+            self.timing.first_data_at = self.now();
+            self.report(Event::FirstData, Freeing::No, self.timing.first_data_at);
         }
     }
 
     /// Frees the place now, and leaves the outcome open.
     #[inline]
     pub fn release(&mut self) {
-        if let Report::Timed(timing) = &mut self.report
-            && self.is_held
-        {
-            let now = self.limiter.clock().now();
-            timing.released_at = Stamp::of(now);
-            if timing.first_data_at == Stamp::NEVER {
-                (timing.first_data_at, self.is_held) = (timing.released_at, false);
-                report(&self.limiter, Event::FirstData(timing), true, now);
+        if self.is_timing() && self.is_held {
+            self.timing.released_at = self.now();
+            if self.timing.first_data_at == Stamp::NEVER {
+                self.timing.first_data_at = self.timing.released_at;
+                self.report(Event::FirstData, Freeing::Yes, self.timing.released_at);
             }
         }
         self.free();
@@ -95,74 +83,86 @@ impl Slot {
         classifier: &impl Classify<T, E>,
         hold: &H,
     ) -> Result<H::Response, E> {
-        match (judge(classifier, &result), &mut self.report) {
-            (Outcome::Success, Report::Timed(timing)) => {
-                timing.succeeded_at = Stamp::of(self.limiter.clock().now());
-            }
-            (Outcome::Success, _) => {}
-            (failure, _) => self.tell_outcome(Some(failure), false, None),
+        match judge(classifier, &result) {
+            Outcome::Success if self.is_timing() => self.timing.succeeded_at = self.now(),
+            Outcome::Success => {}
+            failure => self.report_end(Some(failure), Freeing::No),
         }
-        result.map(|response| hold.hold(response, self))
+        match result {
+            Ok(response) => Ok(hold.hold(response, self)),
+            Err(error) => Err(error),
+        }
     }
 
     /// Drops the slot at the time of its response, which saves reading the clock again.
     #[inline(always)]
     fn end_at_response(mut self) {
-        let now = match &self.report {
-            Report::Timed(timing) if timing.succeeded_at != Stamp::NEVER => {
-                Some(timing.succeeded_at.time())
-            }
-            _ => None,
+        if self.is_timing() && self.timing.succeeded_at != Stamp::NEVER {
+            self.is_reported = true;
+            self.report(Event::Finish(None), Freeing::Yes, self.timing.succeeded_at);
+        }
+    }
+
+    #[inline]
+    fn is_timing(&self) -> bool {
+        self.timing.is_timed() && !self.is_reported
+    }
+
+    #[inline(always)]
+    fn now(&self) -> Stamp {
+        Stamp::of(self.limiter.clock().now())
+    }
+
+    fn end(&mut self, outcome: Option<Outcome>) {
+        self.report_end(outcome, Freeing::Yes);
+        self.free();
+    }
+
+    fn report_end(&mut self, outcome: Option<Outcome>, freeing: Freeing) {
+        let event = match outcome {
+            _ if mem::replace(&mut self.is_reported, true) => return,
+            _ if self.timing.is_timed() => Event::Finish(outcome),
+            Some(Outcome::Overload { retry_after }) => Event::UntimedOverload(retry_after),
+            _ => return,
         };
-        self.end(None, now);
+        self.report(event, freeing, self.now());
     }
 
     /// The report and the freeing share one lock, so that a cut applies before the place is given
     /// to another.
     #[inline(always)]
-    fn end(&mut self, outcome: Option<Outcome>, now: Option<Duration>) {
-        self.tell_outcome(outcome, self.is_held, now);
-        self.free();
+    fn report(&mut self, event: Event, freeing: Freeing, now: Stamp) {
+        let frees_slot = freeing == Freeing::Yes && mem::take(&mut self.is_held);
+        self.limiter.update(
+            Time::At(now.time()),
+            #[inline(always)]
+            |state| {
+                let (now, waiting) = (state.queue.now(), state.queue.waiting());
+                state.queue.policy().report(event, &self.timing, frees_slot, now, waiting);
+            },
+        );
     }
 
-    #[inline(always)]
-    fn tell_outcome(&mut self, outcome: Option<Outcome>, frees_slot: bool, now: Option<Duration>) {
-        let pending = mem::replace(&mut self.report, Report::Done);
-        let event = match (&pending, outcome) {
-            (Report::Timed(timing), _) => Event::Finish(timing, outcome),
-            (Report::Untimed, Some(Outcome::Overload { retry_after })) => {
-                Event::UntimedOverload(retry_after)
-            }
-            _ => return,
-        };
-        self.is_held &= !frees_slot;
-        report(&self.limiter, event, frees_slot, now.unwrap_or_else(|| self.limiter.clock().now()));
-    }
-
-    #[inline(always)]
     fn free(&mut self) {
         if mem::take(&mut self.is_held) {
-            self.limiter.lock_for(ClockUse::Always).queue.policy().free_slot();
+            let time = Time::IfNeeded(ClockUse::Always);
+            self.limiter.update(time, |state| state.queue.policy().free_slot());
         }
     }
 }
 
-fn report(
-    limiter: &LimiterRef<ConcurrencyPolicy>,
-    event: Event<'_>,
-    frees_slot: bool,
-    now: Duration,
-) {
-    let queue = &mut limiter.lock_at(now).queue;
-    let (now, waiting) = (queue.now(), queue.waiting());
-    queue.policy().report(event, frees_slot, now, waiting);
+/// Whether a report to the algorithm also frees the slot.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Freeing {
+    Yes,
+    No,
 }
 
 impl Drop for Slot {
     #[inline]
     fn drop(&mut self) {
-        if self.is_held || matches!(self.report, Report::Timed(_)) {
-            self.end(None, None);
+        if self.is_held || self.is_timing() {
+            self.end(None);
         }
     }
 }
@@ -191,7 +191,7 @@ pub struct UntilResponse;
 impl<T> Hold<T> for UntilResponse {
     type Response = T;
 
-    #[inline]
+    #[inline(always)]
     fn hold(&self, response: T, slot: Slot) -> T {
         slot.end_at_response();
         response

@@ -1,6 +1,6 @@
 //! The shell around a schedule.
 
-use std::time::Duration;
+use std::{num::NonZeroU64, time::Duration};
 
 use super::{pacer::Pacer, schedule::Schedule, settings::Settings, source, telemetry::Metrics};
 use crate::admission::{Demand, Kind, Limit, NextSlot, Policy, QueueLimits, Setup};
@@ -16,15 +16,15 @@ enum Slots {
 
 pub(crate) struct RatePolicy {
     slots: Slots,
-    /// How many requests have been charged. It wraps around.
-    charges: u32,
+    /// Charges are numbered, to tell whether one is still the latest.
+    next_number: NonZeroU64,
 }
 
 /// One request's charge.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Receipt {
     pub(super) cost: u64,
-    number: u32,
+    number: NonZeroU64,
 }
 
 impl RatePolicy {
@@ -45,7 +45,7 @@ impl RatePolicy {
     /// Gives back what is left of the slot of a request that was never sent. Once another request
     /// has left, nothing is: a refund would only bring the next one too close to that.
     pub(super) fn refund(&mut self, now: Duration, receipt: Receipt) {
-        if receipt.number == self.charges {
+        if receipt.number.checked_add(1) == Some(self.next_number) {
             self.schedule().refund(now, receipt.cost);
         }
     }
@@ -74,8 +74,9 @@ impl Policy for RatePolicy {
             Slots::Own(pacer) => pacer.charge(now, cost),
             Slots::Sourced { schedule, .. } => schedule.charge(now, cost),
         }
-        self.charges = self.charges.wrapping_add(1);
-        Receipt { cost, number: self.charges }
+        let number = self.next_number;
+        self.next_number = number.saturating_add(1);
+        Receipt { cost, number }
     }
 
     fn is_idle(&mut self, now: Duration) -> bool {
@@ -112,7 +113,7 @@ impl Limit for RatePolicy {
                 Slots::Sourced { schedule: source.open(setup), paused_until: Duration::ZERO }
             }
         };
-        Self { slots, charges: 0 }
+        Self { slots, next_number: NonZeroU64::MIN }
     }
 
     fn queue_limits(settings: &Settings) -> Option<QueueLimits> {

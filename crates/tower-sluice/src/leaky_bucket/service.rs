@@ -46,12 +46,12 @@ where
     type Error = S::Error;
     type Future = ResponseFuture<S::Future, C>;
 
-    #[inline]
+    #[inline(always)]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), S::Error>> {
         self.state.poll_reserve(cx, &mut self.inner)
     }
 
-    #[inline]
+    #[inline(always)]
     fn call(&mut self, request: Req) -> Self::Future {
         let charge = Some(self.state.redeem());
         ResponseFuture {
@@ -72,7 +72,7 @@ where
     type Error = BoxError;
     type Future = QueueFuture<S, Req, C>;
 
-    #[inline]
+    #[inline(always)]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         self.state.poll_queue(cx, &mut self.inner)
     }

@@ -77,7 +77,7 @@ impl Change {
 }
 
 impl Progress {
-    #[inline]
+    #[inline(always)]
     pub(super) fn apply(&mut self, change: Change, plan: &Plan, health: &Health) {
         match change {
             Change::Arrived(units) => self.note_arrivals(units),

@@ -10,7 +10,7 @@ use pin_project_lite::pin_project;
 
 use super::{Backend, Hook, NoHook, ticket::Ticket};
 use crate::{
-    BoxError, Classify, DefaultClassifier, classify::is_refusal, guard::poll_holding,
+    BoxError, Classify, DefaultClassifier, classify::judge, guard::drop_on_panic,
     macros::debug_fields,
 };
 
@@ -55,11 +55,11 @@ where
                 (Backend::Shared, ready!(future.poll(cx)).map_err(Into::into))
             }
             RouteProjection::Dedicated { future } => {
-                let (result, mut ticket) = ready!(poll_holding(future, this.ticket, cx));
-                if is_refusal(&result) {
-                    ticket.refund();
-                } else {
-                    ticket.finish(Some(this.classifier.classify(&result)));
+                let result = ready!(drop_on_panic(this.ticket, |_| future.poll(cx)));
+                // A refusal by dedicated's own limiter stays charged. If it were refunded, the
+                // coin would make up for it by sending ever more requests to be refused.
+                if let Some(ticket) = this.ticket {
+                    ticket.finish(Some(judge(this.classifier, &result)));
                 }
                 (Backend::Dedicated, result.map_err(Into::into))
             }

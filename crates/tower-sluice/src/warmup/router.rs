@@ -11,7 +11,7 @@ use std::{
 use fastrand::Rng;
 
 use super::{
-    Controller, Health, Plan, store::Store, telemetry::Telemetry, ticket::Decision, track::Track,
+    Controller, Health, Plan, store::Store, telemetry::Telemetry, ticket::Ticket, track::Track,
 };
 use crate::{
     BoxError, Inspect,
@@ -86,11 +86,15 @@ impl Router {
         telemetry.misuse.check::<C, T>(&telemetry.identity.name);
     }
 
-    /// Picks the request's backend, and charges its warm-up if that is dedicated.
-    #[inline]
-    pub(super) fn route<Req>(&self, request: &Req, inspect: Option<&Inspect<Req>>) -> Decision {
+    /// Charges the request's warm-up, and gives it a ticket, if it is to go dedicated.
+    #[inline(always)]
+    pub(super) fn route<Req>(
+        &self,
+        request: &Req,
+        inspect: Option<&Inspect<Req>>,
+    ) -> Option<Ticket> {
         if inspect.is_some_and(|it| it.keeps_shared(request)) {
-            return Decision::Shared;
+            return None;
         }
         let cost = inspect.map_or(1, |it| it.cost(request));
         let now = self.context.clock.now();
@@ -103,7 +107,7 @@ impl Router {
             (Some(true), Some(track)) => track.stand_still(),
             _ => {}
         }
-        Decision::Shared
+        None
     }
 
     /// `None` if there is no room for another key.

@@ -10,7 +10,7 @@ use std::{
 use tower_service::Service;
 
 use super::{
-    Backend, Handle, Hook, NoHook, ResponseFuture, future::Route, router::Router, ticket::Decision,
+    Backend, Handle, Hook, NoHook, ResponseFuture, future::Route, router::Router, ticket::Ticket,
 };
 use crate::{
     AnyRequest, BoxError, Classify, DefaultClassifier, Inspect, RejectReason, Rejected,
@@ -34,7 +34,7 @@ impl<D: Clone> Dedicated<D> {
     }
 
     /// Resolves to the ready service, or to `None` while it is broken.
-    #[inline]
+    #[inline(always)]
     fn poll_ready<Req>(&mut self, cx: &mut Context<'_>, router: &Router) -> Poll<Option<&mut D>>
     where
         D: Service<Req, Error: Into<BoxError>>,
@@ -98,7 +98,7 @@ impl<S, D, I, C, H> WarmupRouting<S, D, I, C, H> {
     }
 
     /// Gives the request back if dedicated isn't ready for it.
-    #[inline]
+    #[inline(always)]
     fn try_dedicated<Req>(&mut self, request: Req, ready: Option<Backend>) -> Result<D::Future, Req>
     where
         D: Service<Req, Error: Into<BoxError>> + Clone,
@@ -152,12 +152,10 @@ where
     type Error = BoxError;
     type Future = ResponseFuture<S::Future, D::Future, C, H>;
 
-    #[inline]
+    #[inline(always)]
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), BoxError>> {
         self.ready = None;
-        if let Some(error) = self.shared_error.take() {
-            return Poll::Ready(Err(error));
-        }
+        self.shared_error.take().map_or(Ok(()), Err)?;
         let may_need_shared = self.inspector.get().is_some_and(Inspect::picks_backend);
         if self.router.main.is_uncapped()
             && !may_need_shared
@@ -176,23 +174,24 @@ where
         let ready = mem::take(&mut self.ready);
         let (classifier, hook) = (self.classifier.clone(), self.hook.clone());
         self.router.start::<C, S::Response>();
-        let request = match self.router.route(&request, self.inspector.get()) {
-            Decision::Shared => request,
-            Decision::Dedicated(ticket) => match self.try_dedicated(request, ready) {
-                Ok(future) => {
-                    if ready == Some(Backend::Shared) {
-                        // A turn that shared has reserved for this request would hold up others.
-                        self.shared_error = unreserve(&mut self.inner).err().map(Into::into);
-                    }
-                    let route = Route::Dedicated { future };
-                    return ResponseFuture { route, ticket: Some(ticket), classifier, hook };
+        let mut ticket = self.router.route(&request, self.inspector.get());
+        let tried =
+            if ticket.is_some() { self.try_dedicated(request, ready) } else { Err(request) };
+        let route = match tried {
+            Ok(future) => {
+                // A turn that shared has reserved for this request would hold up others.
+                if ready == Some(Backend::Shared)
+                    && let Err(error) = unreserve(&mut self.inner)
+                {
+                    self.shared_error = Some(error.into());
                 }
-                Err(request) => {
-                    ticket.refund();
-                    request
-                }
-            },
+                Route::Dedicated { future }
+            }
+            Err(request) => {
+                ticket.iter_mut().for_each(Ticket::refund);
+                self.send_shared(request, ready)
+            }
         };
-        ResponseFuture { route: self.send_shared(request, ready), ticket: None, classifier, hook }
+        ResponseFuture { route, ticket, classifier, hook }
     }
 }

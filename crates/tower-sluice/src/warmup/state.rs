@@ -28,7 +28,15 @@ pub(super) struct Charge {
     pub(super) at: Stamp,
     /// When the request was routed, on the layer's clock.
     pub(super) routed_at: Stamp,
-    pub(super) is_probe: bool,
+    pub(super) purpose: Purpose,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u64)] // A charge travels in a future, and one made of whole words is moved faster.
+pub(super) enum Purpose {
+    Traffic,
+    /// To find out whether a rested backend has recovered.
+    Probe,
 }
 
 impl State {
@@ -69,7 +77,7 @@ impl State {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn apply(&mut self, change: Change, context: &Context) {
         let was_met = self.progress.met;
         self.progress.apply(change, &self.plan, &context.health);
@@ -94,7 +102,7 @@ impl State {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn try_charge(
         &mut self,
         cost: u64,
@@ -124,11 +132,12 @@ impl State {
             self.watch.start_probe(now, &context.health);
         }
         self.reported.sent(&self.progress, self.unspent());
-        Some(Charge { units: cost, at: Stamp::of(at), routed_at: Stamp::of(now), is_probe })
+        let purpose = if is_probe { Purpose::Probe } else { Purpose::Traffic };
+        Some(Charge { units: cost, at: Stamp::of(at), routed_at: Stamp::of(now), purpose })
     }
 
     /// The change of health, if any, that an outcome brings about.
-    #[inline]
+    #[inline(always)]
     pub(super) fn judge_health(
         &mut self,
         was_probe: bool,

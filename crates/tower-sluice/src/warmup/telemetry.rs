@@ -37,6 +37,11 @@ impl Telemetry {
     /// Marks the first request. Returns whether this is it.
     #[inline]
     pub(super) fn start(&self) -> bool {
+        self.counters.get().is_none() && self.register()
+    }
+
+    #[cold]
+    fn register(&self) -> bool {
         let mut is_first = false;
         self.counters.get_or_init(|| {
             is_first = true;

@@ -1,37 +1,33 @@
-//! Where a request goes, and what it carries there.
+//! What a request carries to the dedicated backend.
 
 use std::sync::Arc;
 
 use super::{state::Charge, track::Track};
 use crate::Outcome;
 
-pub(super) enum Decision {
-    Shared,
-    Dedicated(Ticket),
-}
-
 /// A request's right to go to the dedicated backend. Dropping it reports a cancellation.
 pub(super) struct Ticket {
-    track: Arc<Track>,
-    charge: Option<Charge>,
+    /// `None` once the request has been accounted for.
+    track: Option<Arc<Track>>,
+    charge: Charge,
 }
 
 impl Ticket {
     #[inline]
     pub(super) fn new(track: Arc<Track>, charge: Charge) -> Self {
-        Self { track, charge: Some(charge) }
+        Self { track: Some(track), charge }
     }
 
-    pub(super) fn refund(mut self) {
-        if let Some(charge) = self.charge.take() {
-            self.track.refund(charge);
+    pub(super) fn refund(&mut self) {
+        if let Some(track) = self.track.take() {
+            track.refund(self.charge);
         }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(&mut self, outcome: Option<Outcome>) {
-        if let Some(charge) = self.charge.take() {
-            self.track.finish(charge, outcome);
+        if let Some(track) = self.track.take() {
+            track.finish(self.charge, outcome);
         }
     }
 }
@@ -39,6 +35,8 @@ impl Ticket {
 impl Drop for Ticket {
     #[inline]
     fn drop(&mut self) {
-        self.finish(None);
+        if self.track.is_some() {
+            self.finish(None);
+        }
     }
 }

@@ -11,15 +11,15 @@ use super::{
     progress::Progress,
     router::Context,
     snapshot,
-    state::{Charge, State},
+    state::{Charge, Purpose, State},
     steering::Steering,
     store::{Link, sync_in_background},
     telemetry::Reported,
-    ticket::{Decision, Ticket},
+    ticket::Ticket,
 };
 use crate::{
     Outcome,
-    keyed::Evict,
+    keyed::Keyed,
     sync::{AtomicBool, Mutex, Ordering::Relaxed},
 };
 
@@ -60,14 +60,17 @@ impl Track {
         self.uncapped.load(Relaxed)
     }
 
-    #[inline]
-    pub(super) fn route(self: &Arc<Self>, cost: u64, now: Duration) -> Decision {
-        let charge = self.access(|state| {
-            self.tick_if_due(state, now);
-            let won = state.steering.toss(cost, &self.context.controller);
-            state.try_charge(cost, won, now, &self.context)
-        });
-        charge.map_or(Decision::Shared, |it| Decision::Dedicated(Ticket::new(self.clone(), it)))
+    #[inline(always)]
+    pub(super) fn route(self: &Arc<Self>, cost: u64, now: Duration) -> Option<Ticket> {
+        let charge = self.access(
+            #[inline(always)]
+            |state| {
+                self.tick_if_due(state, now);
+                let won = state.steering.toss(cost, &self.context.controller);
+                state.try_charge(cost, won, now, &self.context)
+            },
+        );
+        charge.map(|charge| Ticket::new(self.clone(), charge))
     }
 
     /// `None` before the store has loaded, and after shutdown. The main track's pause stops all keys.
@@ -111,7 +114,7 @@ impl Track {
     }
 
     /// Notes how a charged request ended; `None` is a cancellation.
-    #[inline]
+    #[inline(always)]
     pub(super) fn finish(self: &Arc<Self>, charge: Charge, outcome: Option<Outcome>) {
         let context = &*self.context;
         let failed = match outcome {
@@ -123,13 +126,16 @@ impl Track {
             }
         };
         let succeeded = if failed == Some(false) { charge.units } else { 0 };
-        let verdict = self.access(|state| {
-            state.apply(
-                Change::Sent { charged_at: charge.at.time(), units: charge.units, succeeded },
-                context,
-            );
-            state.judge_health(charge.is_probe, failed, context)
-        });
+        let verdict = self.access(
+            #[inline(always)]
+            |state| {
+                state.apply(
+                    Change::Sent { charged_at: charge.at.time(), units: charge.units, succeeded },
+                    context,
+                );
+                state.judge_health(charge.purpose == Purpose::Probe, failed, context)
+            },
+        );
         if let Some(change) = verdict {
             self.apply(change);
         }
@@ -185,7 +191,7 @@ impl Track {
     }
 
     /// Locks the state, and afterwards starts an exchange with the store if one is wanted.
-    #[inline]
+    #[inline(always)]
     pub(super) fn access<R>(self: &Arc<Self>, access: impl FnOnce(&mut State) -> R) -> R {
         let mut state = self.state.lock();
         let result = access(&mut state);
@@ -196,7 +202,7 @@ impl Track {
         result
     }
 
-    #[inline]
+    #[inline(always)]
     fn tick_if_due(&self, state: &mut State, now: Duration) {
         if state.origin + now >= state.steering.next_tick {
             state.catch_up(now, &self.context);
@@ -221,7 +227,11 @@ impl Track {
     }
 }
 
-impl Evict for Track {
+impl Keyed for Track {
+    fn key(&self) -> &[u8] {
+        self.key.as_deref().unwrap_or_default().as_bytes()
+    }
+
     fn may_evict(self: &Arc<Self>) -> bool {
         self.update(|state| {
             state.return_lease(&self.context);

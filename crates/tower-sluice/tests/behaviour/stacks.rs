@@ -226,11 +226,11 @@ async fn a_late_refusal_does_not_shorten_the_slot_of_a_request_that_was_sent() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_warm_up_takes_back_the_charge_for_what_an_inner_layer_refuses() {
+async fn a_dedicated_side_that_refuses_costs_no_more_requests_than_the_cap() {
     let dedicated = bucket(1).capacity(1).build().unwrap().layer(Backend::instant());
     let warmup =
         eager().plan(plan([tower_sluice::warmup::Stage::per_hour(9)])).dedicated(dedicated);
     let client = warmup.build().unwrap().layer(Backend::instant());
-    assert_eq!(send_all(&client, 0..5).await.iter().flatten().count(), 1);
-    assert_eq!(client.handle().snapshot().windows[0].sent, 1);
+    let answers = send_all(&client, 0..100).await;
+    assert_eq!(answers.iter().filter(|answer| answer.is_err()).count(), 8);
 }

@@ -28,13 +28,13 @@ impl<P: Policy> Capacity<P> {
     /// When a request may leave that has all reservations and `ahead` before it.
     ///
     /// This is the only place that asks the policy for a turn.
-    #[inline]
+    #[inline(always)]
     pub(super) fn slot_after(&mut self, ahead: Demand) -> NextSlot {
         let reserved = self.reserved();
         self.policy.next_slot(self.now, ahead + Demand::new(reserved, reserved))
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn has_room_after(&mut self, ahead: Demand) -> bool {
         self.slot_after(ahead) == NextSlot::Now
     }
