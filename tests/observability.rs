@@ -2,10 +2,13 @@
 
 use std::{collections::BTreeSet, fs, process::Command, time::Duration};
 
+use futures_util::FutureExt;
 use metrics_util::debugging::DebuggingRecorder;
 use serde_json::{Value, json};
-use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
-use tower_sluice::{AdaptiveConcurrencyLimitLayer, LeakyBucketLayer, WarmupRoutingLayer};
+use tower::{BoxError, Layer, ServiceBuilder, ServiceExt, service_fn};
+use tower_sluice::{
+    AdaptiveConcurrencyLimitLayer, LeakyBucketLayer, WarmupRoutingLayer, concurrency::Fixed,
+};
 use tower_sluice_redis::Fleet;
 
 const PREFIXES: [&str; 4] = ["adaptive_concurrency_", "leaky_bucket_", "warmup_", "sluice_redis_"];
@@ -45,6 +48,21 @@ async fn the_metrics_page_lists_exactly_what_a_recorder_sees() -> Result<(), Box
         .layer(WarmupRoutingLayer::builder().dedicated(backend).build()?)
         .service(backend);
     client.oneshot(()).await?;
+
+    // The metrics of exemptions, dry runs and classes appear when they are first needed.
+    let hour = Duration::from_secs(3_600);
+    let bucket = LeakyBucketLayer::builder().rate(1, hour).max_wait(hour).observe_only();
+    let bucket = bucket.exempt(|it: &bool| *it).build()?;
+    let limit = AdaptiveConcurrencyLimitLayer::builder().algorithm(Fixed::new(1)).queue(1, hour);
+    let limit = limit.observe_only().exempt(|it: &bool| *it).build()?;
+    let client = bucket.clone().and(limit.clone()).layer(backend.map_request(drop::<bool>));
+    client.clone().oneshot(true).await?;
+    client.oneshot(false).await?;
+    bucket.handle().set_observe_only(false);
+    limit.handle().set_observe_only(false);
+    let _held = (bucket.acquire().tenant("a").await?, limit.acquire().tenant("a").await?);
+    assert!(bucket.acquire().tenant("a").into_future().now_or_never().is_none());
+    assert!(limit.acquire().tenant("a").into_future().now_or_never().is_none());
 
     // A port of ours that refuses connections is enough to make a fleet's bucket report.
     let socket = tokio::net::TcpSocket::new_v4()?;

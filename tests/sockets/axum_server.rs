@@ -1,13 +1,14 @@
 //! The layers in front of axum's handlers.
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use axum::{Router, extract::Request, routing};
 use futures_util::future::join_all;
+use tokio::sync::Semaphore;
 use tower::{BoxError, timeout::TimeoutLayer, util::MapResultLayer};
 use tower_sluice::{
-    LeakyBucketLayer,
-    http::{BodyHold, RejectionResponseLayer},
+    AdaptiveConcurrencyLimitLayer, LeakyBucketLayer,
+    http::{BodyHold, ClientAddress, RejectionResponseLayer},
 };
 
 use crate::support::*;
@@ -74,4 +75,60 @@ async fn a_timeout_is_503_and_any_other_error_500() {
         [answer(server, "/slow").await, answer(server, "/broken").await],
         [(503, None), (500, None)]
     );
+}
+
+#[tokio::test]
+async fn a_forwarded_header_counts_only_from_a_trusted_proxy() {
+    for (proxy, expected) in [("192.0.2.1", [200, 429, 429]), ("127.0.0.1", [200, 200, 429])] {
+        let address = ClientAddress::new().trust_proxies("x-forwarded-for", [proxy]).unwrap();
+        let bucket = LeakyBucketLayer::builder().rate(1, HOUR).capacity(1);
+        let bucket = bucket.key(move |request: &Request| address.of(request)).build().unwrap();
+        let routes = Router::new().route("/", routing::get("hello"));
+        let server = serve(routes.layer((RejectionResponseLayer::new(), bucket))).await;
+        let mut statuses = Vec::new();
+        for forwarded in ["198.51.100.1", "198.51.100.2", "203.0.113.9, 198.51.100.1"] {
+            let mut request = get(server, "/");
+            request.headers_mut().insert("x-forwarded-for", forwarded.parse().unwrap());
+            statuses.push(client().request(request).await.unwrap().status().as_u16());
+        }
+        assert_eq!(statuses, expected, "trusting {proxy}");
+    }
+}
+
+const WORKERS: usize = 2;
+const TICKS: usize = 150;
+
+/// Offers twice what a server of a few workers can do. Returns how many requests it has served by
+/// the end, and how many are still unanswered: the queue that the next one would wait behind.
+///
+/// Work and arrivals go by one ticker, so a slow machine slows both alike.
+async fn offer_twice_the_capacity(protect: impl FnOnce(Router) -> Router) -> (usize, usize) {
+    let work = Arc::new(Semaphore::new(0));
+    let workers = work.clone();
+    let handler = async move || workers.acquire().await.unwrap().forget();
+    let server = serve(protect(Router::new().route("/", routing::get(handler)))).await;
+    let (client, mut calls) = (client(), tokio::task::JoinSet::new());
+    for _ in 0..TICKS {
+        (0..2 * WORKERS).for_each(|_| _ = calls.spawn(client.request(get(server, "/"))));
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        // Time that a worker has spent idle is lost.
+        work.add_permits(WORKERS - work.available_permits());
+    }
+    let answers = std::iter::from_fn(|| calls.try_join_next());
+    let served = answers.filter(|it| it.as_ref().unwrap().as_ref().unwrap().status() == 200);
+    (served.count(), calls.len())
+}
+
+#[tokio::test]
+async fn at_twice_its_capacity_a_server_keeps_its_goodput_and_its_queue_stops_growing() {
+    let (capacity, bare_queue) = offer_twice_the_capacity(|routes| routes).await;
+    // The default start is so high that it would take most of this short run to fill it.
+    let limit = AdaptiveConcurrencyLimitLayer::builder().http_server().initial_concurrency(16);
+    let limit = limit.build().unwrap();
+    let protect = |routes: Router| routes.layer((RejectionResponseLayer::new(), limit));
+    let (served, queue) = offer_twice_the_capacity(protect).await;
+    println!("{capacity} {bare_queue} {served} {queue}");
+    assert!(bare_queue >= WORKERS * TICKS);
+    assert!(served * 10 >= capacity * 9, "{served} of {capacity}");
+    assert!(queue < bare_queue * 3 / 4, "{queue} beside {bare_queue}");
 }

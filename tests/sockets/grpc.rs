@@ -242,3 +242,23 @@ async fn a_stack_has_keys_reads_trailers_and_takes_its_wait_off_the_timeout_once
     let left = Duration::from_micros(sent.strip_suffix('u').unwrap().parse().unwrap());
     assert!(start.elapsed() >= 4 * SHORT && TIMEOUT - left <= start.elapsed(), "{sent}");
 }
+
+#[tokio::test]
+async fn a_servers_own_limit_ignores_what_handlers_answer_and_refuses_with_a_status() {
+    let limit = fixed(1).grpc_server().queue(0, HOUR).build().unwrap();
+    let (puppet, (listener, address)) = (Puppet::default(), listen().await);
+    let server = Server::builder().layer(limit).add_service(HealthServer::new(puppet.clone()));
+    tokio::spawn(server.serve_with_incoming(TcpIncoming::from(listener)));
+    let mut client = HealthClient::new(channel(address));
+
+    assert_eq!(client.check(ask("pushback")).await.unwrap_err().message(), "later");
+    client.check(ask("ok")).await.unwrap();
+
+    let mut hanging = client.clone();
+    tokio::spawn(async move { hanging.check(ask("hang")).await });
+    while puppet.timeouts().len() < 3 {
+        tokio::time::sleep(SHORT).await;
+    }
+    assert_eq!(client.check(ask("ok")).await.unwrap_err().code(), Code::ResourceExhausted);
+    assert_eq!(puppet.timeouts().len(), 3);
+}

@@ -1,6 +1,7 @@
 //! Real clients and servers on loopback, in real time. These assert counts, never speed.
 
 mod axum_server;
+mod examples;
 mod grpc;
 mod hyper_client;
 mod middleware;

@@ -30,6 +30,7 @@ pub async fn listen() -> (TcpListener, SocketAddr) {
 
 pub async fn serve(app: axum::Router) -> SocketAddr {
     let (listener, address) = listen().await;
+    let app = app.into_make_service_with_connect_info::<SocketAddr>();
     tokio::spawn(axum::serve(listener, app).into_future());
     address
 }

@@ -1,5 +1,6 @@
 //! Measures tower-sluice beside its peers. Compare only figures from one run.
 
+mod server;
 mod soak;
 mod sockets;
 mod speed;
@@ -20,6 +21,8 @@ enum Command {
     Speed(speed::Options),
     /// Adaptive limits against axum and nginx on loopback. It needs nginx on the PATH.
     Sockets(sockets::Options),
+    /// An axum server at twice its capacity, bare and with `.http_server()`. It opens 5,000 files.
+    Server,
     /// The full stack under random faults. It fails if a request is lost or memory grows.
     Soak(soak::Options),
 }
@@ -27,6 +30,7 @@ enum Command {
 fn main() -> Result<(), BoxError> {
     match Cli::parse().command {
         Command::Speed(options) => speed::run(&options),
+        Command::Server => server::run(),
         Command::Soak(options) => soak::run(&options),
         Command::Sockets(options) => sockets::run(&options),
     }

@@ -2,6 +2,7 @@
 
 mod backend;
 mod batch;
+mod classes;
 mod classic;
 mod engine;
 mod measure;

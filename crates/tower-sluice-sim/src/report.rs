@@ -5,6 +5,7 @@ use std::{fmt::Write, time::Duration};
 use serde::{Serialize, Serializer};
 
 use crate::{
+    classes::ClassFigures,
     measure::{Measure, Stretch, ratio},
     reference::References,
     run::Recording,
@@ -23,6 +24,9 @@ pub struct Report {
     pub targets: Vec<Verdict>,
     /// The run was stopped by a flood of refusals, and the figures are for the time until then.
     pub stopped_early: bool,
+    /// Of the first seed.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    classes: Vec<ClassFigures>,
     /// For a warm-up, of the first seed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub warmup: Option<Preview>,
@@ -135,6 +139,7 @@ impl Report {
             expert_limit: references.expert.as_ref().map(|&(limit, _)| limit),
             stopped_early: recording.samples.last().is_some_and(|last| last.at < end),
             targets: scenario.targets.iter().map(verdict).collect(),
+            classes: ClassFigures::all(scenario, recording),
             warmup: scenario.warmup.as_ref().map(|_| Preview::new(whole, recording)),
         }
     }
@@ -175,6 +180,9 @@ impl Report {
             vec![table(&[&self.scenario, self.algorithm.map_or("", Algorithm::word)], figures)];
         parts.extend(self.expert_limit.map(|it| format!("The expert's limit is {it}.\n")));
         parts.extend(self.stopped_early.then(|| "Stopped early, by a flood of refusals.\n".into()));
+        if !self.classes.is_empty() {
+            parts.push(table(&ClassFigures::HEADER, self.classes.iter().map(ClassFigures::cells)));
+        }
         parts.extend(self.warmup.as_ref().map(Preview::to_text));
         if !self.targets.is_empty() {
             parts.push(table(&["target", "measured", ""], self.targets.iter().map(Verdict::cells)));

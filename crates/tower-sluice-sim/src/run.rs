@@ -119,8 +119,8 @@ impl Cast {
         for index in 0..traffic.clients.0 {
             let stack = Rc::new(RefCell::new(self.boot(&self.scenario, rng)?));
             self.stacks.borrow_mut().push(stack.clone());
-            let callers =
-                Callers { index: Some(index), stack, tally: self.tally.clone(), outer_timeout };
+            let (tally, classes) = (self.tally.clone(), traffic.classes.as_slice().into());
+            let callers = Callers { index: Some(index), stack, tally, outer_timeout, classes };
             let share = weight(index) / total_weight;
             let (traffic, rng, timing) = (traffic.clone(), rng.fork(), timing.clone());
             engine::spawn(async move {
@@ -131,7 +131,13 @@ impl Cast {
 
         let bare = Scenario { limit: None, bucket: None, warmup: None, ..self.scenario.clone() };
         let stack = Rc::new(RefCell::new(self.boot(&bare, rng)?));
-        let neighbour = Callers { index: None, stack, tally: Rc::default(), outer_timeout: None };
+        let neighbour = Callers {
+            index: None,
+            stack,
+            tally: Rc::default(),
+            outer_timeout: None,
+            classes: Rc::default(),
+        };
         engine::spawn(neighbour.saturate(traffic.greedy_neighbour.0));
 
         let autoscale = self.scenario.backend.as_ref().and_then(|it| it.autoscale);

@@ -12,6 +12,7 @@ use tower::{
 use tower_sluice::{
     AdaptiveConcurrencyLimitLayer, InvalidSetting, LeakyBucketLayer, Outcome, WarmupRoutingLayer,
     concurrency::{self, Aimd, Auto, Fixed},
+    config::LeakyBucketConfig,
     leaky_bucket, warmup,
 };
 
@@ -19,7 +20,7 @@ use crate::{
     backend::{Backend, Overloaded, Reply, Request, UntilEnd},
     engine,
     rivals::{Gradient2, Vegas, Windowed},
-    scenario::{Algorithm, Limit, Scenario},
+    scenario::{Algorithm, Class, Limit, Scenario},
     store::ModelStore,
 };
 
@@ -52,6 +53,26 @@ pub fn check(scenario: &Scenario) -> Result<(), Fault> {
     Stack::new(scenario, &World::default(), SystemTime::UNIX_EPOCH, 0).map(drop)
 }
 
+/// Whether a bucket is in queue mode, and not in back-pressure.
+pub fn queues(bucket: &LeakyBucketConfig) -> bool {
+    bucket.capacity.is_some() || bucket.max_wait.is_some()
+}
+
+/// Gives either limiter's builder the tenants, weights and priorities of `$classes`.
+macro_rules! with_classes {
+    ($builder:expr, $classes:expr) => {{
+        let classes: &[Class] = $classes;
+        let tenants: Vec<Arc<str>> =
+            classes.iter().map(|it| it.tenant.as_deref().unwrap_or_default().into()).collect();
+        let priorities: Vec<_> = classes.iter().map(|it| it.priority).collect();
+        let weights = classes.iter().filter_map(|it| it.tenant.as_ref().zip(it.weight));
+        weights
+            .fold($builder, |builder, (tenant, weight)| builder.tenant_weight(tenant, weight.0))
+            .fair_by(move |it: &Request| tenants[usize::from(it.class)].clone())
+            .priority(move |it: &Request| priorities[usize::from(it.class)].into())
+    }};
+}
+
 fn classify<T>(result: &Result<T, BoxError>) -> Outcome {
     match result {
         Ok(_) => Outcome::Success,
@@ -71,6 +92,7 @@ where
 fn limited(
     client: Unread,
     spec: &Limit,
+    classes: &[Class],
     wall_time: SystemTime,
 ) -> Result<(Client, Option<concurrency::Handle>), InvalidSetting> {
     let max = spec.max.map_or(Limit::DEFAULT_MAX, |it| it.0);
@@ -95,8 +117,15 @@ fn limited(
     };
     Ok(match spec.queue {
         Some(queue) => {
-            let layer = builder.queue(queue.capacity.0, queue.max_wait.0).build()?;
-            (read_to_end(layer.layer(client)), Some(layer.handle()))
+            let builder = builder.queue(queue.capacity.0, queue.max_wait.0);
+            let builder = if queue.adaptive_lifo { builder.adaptive_lifo() } else { builder };
+            if classes.is_empty() {
+                let layer = builder.build()?;
+                (read_to_end(layer.layer(client)), Some(layer.handle()))
+            } else {
+                let layer = with_classes!(builder, classes).build()?;
+                (read_to_end(layer.layer(client)), Some(layer.handle()))
+            }
         }
         None => {
             let layer = builder.build()?;
@@ -124,7 +153,8 @@ impl Stack {
         }
         let (client, limit) = match scenario.limit.filter(|it| it.algorithm != Algorithm::Unlimited)
         {
-            Some(spec) => limited(client, &spec, wall_time).map_err(|error| ("limit", error))?,
+            Some(spec) => limited(client, &spec, &scenario.traffic.classes, wall_time)
+                .map_err(|error| ("limit", error))?,
             None => (read_to_end(client), None),
         };
         let mut stack = Self { client, limit, bucket: None, warmup: None };
@@ -137,8 +167,11 @@ impl Stack {
         let Some(config) = &scenario.bucket else { return Ok(()) };
         let builder = LeakyBucketLayer::builder().config(config)?.classifier(classify::<()>);
         let cost = scenario.traffic.cost.0 as u64;
-        self.bucket = Some(if config.capacity.is_none() && config.max_wait.is_none() {
+        self.bucket = Some(if !queues(config) {
             self.wrap(builder.backpressure().build()?).handle()
+        } else if !scenario.traffic.classes.is_empty() {
+            let builder = with_classes!(builder, &scenario.traffic.classes);
+            self.wrap(builder.cost(move |_: &Request| cost).build()?).handle()
         } else if cost > 1 {
             self.wrap(builder.cost(move |_: &Request| cost).build()?).handle()
         } else {

@@ -16,7 +16,7 @@ use tower_sluice::Rejected;
 use crate::{
     backend::{Request, exponential, rng_for},
     engine,
-    scenario::{Arrival, Bursts, FanOut, MAX_CALLERS, MAX_REQUESTS, Traffic},
+    scenario::{Arrival, Bursts, Class, FanOut, MAX_CALLERS, MAX_REQUESTS, Traffic},
     stack::{Client, Stack},
 };
 
@@ -27,6 +27,7 @@ const DAY: Duration = Duration::from_secs(86_400);
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
     pub made_at: f32,
+    pub class: u16,
     pub ending: Ending,
 }
 
@@ -69,6 +70,7 @@ pub struct Callers {
     pub stack: Rc<RefCell<Stack>>,
     pub tally: Rc<Tally>,
     pub outer_timeout: Option<Duration>,
+    pub classes: Rc<[Class]>,
 }
 
 impl Callers {
@@ -177,11 +179,13 @@ impl Callers {
         let (tally, made_at) = (self.tally.clone(), engine::now());
         let number = tally.offered.replace(tally.offered.get() + 1);
         tally.open.set(tally.open.get() + 1);
-        if let Some(calls) = &tally.calls {
-            calls.borrow_mut().push(Call { made_at: made_at.as_secs_f32(), ending: Ending::Open });
-        }
         let seed = rng_for(tally.seed, number).get_seed();
-        let request = Request { client: self.index, made_at, seed, size };
+        let class = Class::pick(&self.classes, rng_for(!tally.seed, number).f64());
+        if let Some(calls) = &tally.calls {
+            let made_at = made_at.as_secs_f32();
+            calls.borrow_mut().push(Call { made_at, class, ending: Ending::Open });
+        }
+        let request = Request { client: self.index, made_at, seed, size, class };
         let mut response = client.ready().await.expect("the models are never broken").call(request);
         if let Some(limit) = self.outer_timeout {
             response = tokio::time::timeout(limit, response).map(|result| result?).boxed();

@@ -131,7 +131,7 @@ impl MisuseWarning {
             tracing::warn!(
                 name = layer,
                 "the default classifier counts a 429 or 503 as a success; \
-                 add `.http()` or `.grpc()` to the builder"
+                 add `.http()` or `.grpc()` to the builder, or on a server `.http_server()`"
             );
         }
     }

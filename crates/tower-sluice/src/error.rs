@@ -118,17 +118,21 @@ pub enum RejectReason {
     CostTooHigh,
     /// What the layer depends on can't serve the request now, such as the bucket's slot source.
     Unavailable,
+    /// The request was waiting, and lost its place to one of a higher priority or of a tenant with
+    /// fewer in the queue, or under `adaptive_lifo` to newer ones.
+    Displaced,
 }
 
 impl RejectReason {
     /// In the order of the discriminants, which index tables of counters.
-    pub(crate) const ALL: [Self; 6] = [
+    pub(crate) const ALL: [Self; 7] = [
         Self::QueueFull,
         Self::WaitTooLong,
         Self::TimedOut,
         Self::DeadlineExceeded,
         Self::CostTooHigh,
         Self::Unavailable,
+        Self::Displaced,
     ];
 
     /// The value of the `reason` label in metrics.
@@ -140,6 +144,7 @@ impl RejectReason {
             Self::DeadlineExceeded => "deadline_exceeded",
             Self::CostTooHigh => "cost_too_high",
             Self::Unavailable => "unavailable",
+            Self::Displaced => "displaced",
         }
     }
 }
@@ -153,6 +158,7 @@ impl fmt::Display for RejectReason {
             Self::DeadlineExceeded => "its deadline passed",
             Self::CostTooHigh => "it costs more than one period's quota",
             Self::Unavailable => "no capacity is available",
+            Self::Displaced => "another request took its place in the queue",
         })
     }
 }

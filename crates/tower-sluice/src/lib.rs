@@ -40,11 +40,12 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `http` | `.http()` on the builders: a classifier for `http::Response`; held bodies; the axum adapter |
+//! | `http` | `.http()` and `.http_server()` on the builders; held bodies; refusals as responses; clients' addresses |
+//! | `axum` | `http`, and a client's address from axum's `ConnectInfo` |
 //! | `hyper` | `http`, and the errors of hyper and hyper-util's client |
 //! | `reqwest` | `hyper`, and reqwest's responses and errors |
 //! | `reqwest-middleware` | `reqwest`, and the limiters and stacks as middleware, for `ClientBuilder::with` |
-//! | `grpc` | `hyper`, and `.grpc()` on the builders, for tonic |
+//! | `grpc` | `hyper`, and `.grpc()` and `.grpc_server()` on the builders, for tonic |
 //! | `serde` | Config structs for the builders, plans from files, and Vector's `request` block |
 //! | `file-store` | `serde`, and a file that keeps a warm-up's progress across restarts |
 //!
@@ -56,7 +57,7 @@
 //! A program that works with one release works with every later one: that covers types, features,
 //! config keys, metric names and stored warm-up state. Items hidden from these docs, and the text
 //! of errors and logs, are not covered. Each feature stays with the version of the crate that it
-//! names (hyper 1, reqwest 0.13, reqwest-middleware 0.5, tonic 0.14), and metrics go to `metrics` 0.25.
+//! names (axum 0.8, hyper 1, reqwest 0.13, reqwest-middleware 0.5, tonic 0.14), and metrics go to `metrics` 0.25.
 
 pub mod concurrency;
 #[cfg(feature = "serde")]
@@ -70,6 +71,7 @@ pub mod stack;
 pub mod warmup;
 
 mod admission;
+mod class;
 mod classify;
 mod clock;
 mod error;
@@ -83,7 +85,8 @@ mod sync;
 mod telemetry;
 
 pub use self::{
-    admission::{Backpressure, Mode, Queue},
+    admission::{Backpressure, Mode, Observation, Queue},
+    class::Priority,
     classify::{Classify, DefaultClassifier, Outcome},
     error::{BoxError, InvalidSetting, RejectReason, Rejected},
     permit::{Acquire, Permit},

@@ -12,8 +12,9 @@ use tokio::time::Instant;
 
 use crate::{
     AdaptiveConcurrencyLimitLayer, Classify, DefaultClassifier, LeakyBucketLayer, Outcome,
-    Rejected,
-    admission::Acquiring,
+    Priority, Rejected,
+    admission::{Acquiring, Wanted},
+    class::Class,
     concurrency::{Slot, UntilResponse},
     leaky_bucket::Charge,
     macros::debug_fields,
@@ -79,18 +80,17 @@ enum Source {
 #[must_use = "it does nothing until it is awaited"]
 pub struct Acquire<C = DefaultClassifier> {
     source: Source,
-    cost: u64,
-    deadline: Option<Instant>,
+    wanted: Wanted,
     classifier: C,
 }
 
-debug_fields!(Acquire<C> { cost, deadline });
+debug_fields!(Acquire<C> { wanted });
 
 impl<C> Unpin for Acquire<C> {}
 
 impl<C> Acquire<C> {
     fn new(source: Source, classifier: C) -> Self {
-        Self { source, cost: 1, deadline: None, classifier }
+        Self { source, wanted: Wanted { cost: 1, deadline: None, class: Class::NONE }, classifier }
     }
 
     /// Uses the limit of `key`, which requests with a key of the same text share. Default: the
@@ -104,19 +104,38 @@ impl<C> Acquire<C> {
     }
 
     /// How many units of a bucket's rate it takes. Default: 1. Under a concurrency limit, a permit
-    /// takes one slot whatever it costs.
-    pub fn cost(self, cost: u64) -> Self {
-        Self { cost, ..self }
+    /// takes one slot whatever it costs, and the cost counts only towards its tenant's share.
+    pub fn cost(mut self, cost: u64) -> Self {
+        self.wanted.cost = cost;
+        self
+    }
+
+    /// Shares the limit fairly with other tenants, as a builder's `fair_by` does for requests.
+    /// Default: all who name no tenant count as one.
+    pub fn tenant(mut self, tenant: impl Display) -> Self {
+        let named = match &self.source {
+            Source::Concurrency(acquiring) => acquiring.class_of(tenant),
+            Source::Rate(acquiring) => acquiring.class_of(tenant),
+        };
+        self.wanted.class = named.or(self.wanted.class);
+        self
+    }
+
+    /// Goes before all who wait with a lower priority. Default: [`Priority::Normal`].
+    pub fn priority(mut self, priority: Priority) -> Self {
+        self.wanted.class.priority = Some(priority);
+        self
     }
 
     /// Has it refused once `deadline` has passed, or at once if it is known to have to wait longer.
-    pub fn deadline(self, deadline: Instant) -> Self {
-        Self { deadline: Some(deadline), ..self }
+    pub fn deadline(mut self, deadline: Instant) -> Self {
+        self.wanted.deadline = Some(deadline);
+        self
     }
 
     /// Judges the result of [`run`](Self::run), in place of the layer's classifier.
     pub fn classifier<C2>(self, classifier: C2) -> Acquire<C2> {
-        Acquire { source: self.source, cost: self.cost, deadline: self.deadline, classifier }
+        Acquire { source: self.source, wanted: self.wanted, classifier }
     }
 
     /// Takes a permit if that needs no wait. It never passes those who are waiting for a turn.
@@ -127,8 +146,8 @@ impl<C> Acquire<C> {
     /// wait as its [`retry_after`](Rejected::retry_after), where it is known.
     pub fn now(self) -> Result<Permit, Rejected> {
         let grant = match self.source {
-            Source::Concurrency(it) => Grant::Slot(it.now(self.cost, self.deadline)?),
-            Source::Rate(it) => Grant::Charge(it.now(self.cost, self.deadline)?),
+            Source::Concurrency(it) => Grant::Slot(it.now(self.wanted)?),
+            Source::Rate(it) => Grant::Charge(it.now(self.wanted)?),
         };
         Ok(Permit(Some(grant)))
     }
@@ -159,8 +178,8 @@ impl<C> Acquire<C> {
 
     fn poll_grant(&mut self, cx: &mut Context<'_>) -> Poll<Result<Grant, Rejected>> {
         match &mut self.source {
-            Source::Concurrency(it) => it.poll(cx, self.cost, self.deadline).map_ok(Grant::Slot),
-            Source::Rate(it) => it.poll(cx, self.cost, self.deadline).map_ok(Grant::Charge),
+            Source::Concurrency(it) => it.poll(cx, self.wanted).map_ok(Grant::Slot),
+            Source::Rate(it) => it.poll(cx, self.wanted).map_ok(Grant::Charge),
         }
     }
 }

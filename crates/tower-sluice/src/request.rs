@@ -1,4 +1,4 @@
-//! What a layer reads from each request: its cost, key and deadline, and where it may go.
+//! What a layer reads from each request: its cost, key, class and deadline, and where it may go.
 
 use std::{
     fmt::{self, Display, Write},
@@ -8,7 +8,7 @@ use std::{
 
 use tokio::time::Instant;
 
-use crate::{key_text::KeyText, macros::debug_fields, sealed::Sealed};
+use crate::{class::Priority, key_text::KeyText, macros::debug_fields, sealed::Sealed};
 
 /// The layer reads nothing from requests, and so takes any type of request.
 #[derive(Clone, Copy, Debug, Default)]
@@ -34,7 +34,10 @@ pub struct Inspect<Req> {
     cost: Reader<Req, u64>,
     deadline: Reader<Req, Option<Instant>>,
     keep_shared: Reader<Req, bool>,
+    exempt: Reader<Req, bool>,
+    priority: Reader<Req, Priority>,
     key: Option<Arc<WriteKey<Req>>>,
+    tenant: Option<Arc<WriteKey<Req>>>,
     shorten_timeout: Option<ShortenTimeout<Req>>,
 }
 
@@ -52,7 +55,10 @@ impl<Req> Clone for Inspect<Req> {
             cost: self.cost.clone(),
             deadline: self.deadline.clone(),
             keep_shared: self.keep_shared.clone(),
+            exempt: self.exempt.clone(),
+            priority: self.priority.clone(),
             key: self.key.clone(),
+            tenant: self.tenant.clone(),
             shorten_timeout: self.shorten_timeout,
         }
     }
@@ -98,8 +104,38 @@ impl<Req> Inspect<Req> {
         self,
         key: impl Fn(&Req) -> K + Send + Sync + 'static,
     ) -> Self {
-        let write = move |request: &Req, text: &mut KeyText| write!(text, "{}", key(request));
-        Self { key: Some(Arc::new(write)), ..self }
+        Self { key: Some(writer(key)), ..self }
+    }
+
+    pub(crate) fn and_tenant<T: Display>(
+        self,
+        tenant: impl Fn(&Req) -> T + Send + Sync + 'static,
+    ) -> Self {
+        Self { tenant: Some(writer(tenant)), ..self }
+    }
+
+    pub(crate) fn and_priority(
+        self,
+        priority: impl Fn(&Req) -> Priority + Send + Sync + 'static,
+    ) -> Self {
+        Self { priority: Some(Arc::new(priority)), ..self }
+    }
+
+    pub(crate) fn and_exempt(
+        self,
+        predicate: impl Fn(&Req) -> bool + Send + Sync + 'static,
+    ) -> Self {
+        Self { exempt: Some(Arc::new(predicate)), ..self }
+    }
+
+    #[inline]
+    pub(crate) fn is_exempt(&self, request: &Req) -> bool {
+        self.exempt.as_ref().is_some_and(|exempt| exempt(request))
+    }
+
+    #[inline]
+    pub(crate) fn priority(&self, request: &Req) -> Option<Priority> {
+        self.priority.as_ref().map(|priority| priority(request))
     }
 
     #[inline]
@@ -131,12 +167,23 @@ impl<Req> Inspect<Req> {
         let write = self.key.as_ref()?;
         Some(KeyText::lend(|text| write(request, text), look_up))
     }
+
+    /// Lends the request's tenant to `read`, if requests have tenants.
+    #[inline]
+    pub(crate) fn with_tenant<R>(&self, request: &Req, read: impl FnOnce(&str) -> R) -> Option<R> {
+        let write = self.tenant.as_ref()?;
+        Some(KeyText::lend(|text| write(request, text), read))
+    }
+}
+
+fn writer<Req, K: Display>(read: impl Fn(&Req) -> K + Send + Sync + 'static) -> Arc<WriteKey<Req>> {
+    Arc::new(move |request: &Req, text: &mut KeyText| write!(text, "{}", read(request)))
 }
 
 /// [`AnyRequest`], or an [`Inspect`] of `Req`. It is sealed.
 #[diagnostic::on_unimplemented(
     message = "this layer reads a different type of request than `{Req}`",
-    note = "the builder's `cost`, `key`, `deadline` and `keep_shared` must all take `&{Req}`"
+    note = "the builder's closures, such as `cost`, `key` and `fair_by`, must all take `&{Req}`"
 )]
 pub trait Inspector<Req>: Sealed {
     /// What there is to read, if anything.
@@ -150,7 +197,10 @@ pub trait Inspector<Req>: Sealed {
             cost: None,
             deadline: None,
             keep_shared: None,
+            exempt: None,
+            priority: None,
             key: None,
+            tenant: None,
             shorten_timeout: None,
         })
     }

@@ -1,16 +1,19 @@
 //! Heap use, measured with a counting allocator.
 
 use std::{
+    collections::VecDeque,
     convert::Infallible,
     future::{Future, Ready, ready},
     pin::pin,
-    task::{Context, Waker},
+    task::{Context, Poll, Waker},
     time::Duration,
 };
 
 use allocation_counter::measure;
 use tower::{Layer, Service, service_fn, util::ServiceFn};
-use tower_sluice::{AdaptiveConcurrencyLimitLayer, LeakyBucketLayer, WarmupRoutingLayer};
+use tower_sluice::{
+    AdaptiveConcurrencyLimitLayer, LeakyBucketLayer, WarmupRoutingLayer, concurrency::Fixed,
+};
 
 const SECOND: Duration = Duration::from_secs(1);
 
@@ -118,6 +121,28 @@ fn a_waiter_takes_at_most_256_bytes_and_gives_them_back() {
     assert!(joined.bytes_current as usize <= 256 * COUNT, "{joined:?}");
     let left = measure(|| drop(waiters));
     assert!(joined.bytes_current + left.bytes_current < 8_192, "{left:?}");
+}
+
+#[test]
+fn a_million_tenants_that_pass_through_a_standing_queue_leave_nothing_behind() {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+    let _timers = runtime.enter();
+    let limit = AdaptiveConcurrencyLimitLayer::builder().algorithm(Fixed::new(1));
+    let limit = limit.queue(10, 3_600 * SECOND).fair_by(|tenant: &u64| *tenant);
+    let service = limit.grace(3_600 * SECOND).build().unwrap().layer(echo());
+    let (mut open, cx) = (VecDeque::new(), &mut Context::from_waker(Waker::noop()));
+    let heap = measure(|| {
+        for tenant in 0..1_000_000 {
+            let mut service = service.clone();
+            assert!(service.poll_ready(cx).is_ready());
+            open.push_back(Box::pin(service.call(tenant)));
+            if open.len() == 10 {
+                let served = open.pop_front().unwrap().as_mut().poll(cx);
+                assert!(matches!(served, Poll::Ready(Ok(_))));
+            }
+        }
+    });
+    assert!(heap.bytes_max < 64 * 1_024, "{heap:?}");
 }
 
 #[test]

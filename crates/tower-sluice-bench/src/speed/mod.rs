@@ -5,6 +5,7 @@ mod client;
 mod crowd;
 mod keys;
 mod pacing;
+mod tenants;
 
 use std::{
     convert::Infallible,
@@ -31,6 +32,8 @@ enum Part {
     Crowd,
     /// The memory of an idle key, and the longest calls among a million keys.
     Keys,
+    /// The cost of a fair queue, with 10 tenants and with 100,000.
+    Tenants,
     /// The throughput of a hyper client, with and without all three layers.
     Client,
 }
@@ -38,7 +41,7 @@ enum Part {
 #[derive(Debug, clap::Args)]
 pub struct Options {
     /// The parts to run.
-    #[arg(default_values = ["calls", "pacing", "crowd", "keys", "client"])]
+    #[arg(default_values = ["calls", "pacing", "crowd", "keys", "tenants", "client"])]
     parts: Vec<Part>,
 }
 
@@ -49,6 +52,7 @@ pub fn run(options: &Options) -> Result<(), BoxError> {
             Part::Pacing => pacing::run(),
             Part::Crowd => crowd::run(),
             Part::Keys => keys::run(),
+            Part::Tenants => tenants::run(),
             Part::Client => client::run(),
         }?;
         println!();

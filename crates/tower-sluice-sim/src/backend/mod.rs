@@ -79,6 +79,8 @@ pub struct Request {
     /// same requests.
     pub seed: u64,
     pub size: Option<f64>,
+    /// Its index in the traffic's classes, if there are any.
+    pub class: u16,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

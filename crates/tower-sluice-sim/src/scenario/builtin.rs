@@ -58,6 +58,7 @@ const FILES: &[(&str, &str)] = files![
     "dead",
     "long-run",
     "greedy-neighbour",
+    "tenants",
     "warmup-350-x2",
     "warmup-350-x10",
     "warmup-350-x1000",

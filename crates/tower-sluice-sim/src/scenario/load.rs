@@ -5,12 +5,13 @@ use std::{path::Path, time::Duration};
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use toml::de::{DeTable, DeValue};
 
-use super::{Pattern, Scenario, builtin};
+use super::{Pattern, Priority, Scenario, builtin};
 use crate::{backend::Conditions, stack};
 
 /// A run with more requests than this is refused. That many take a few minutes.
 pub const MAX_REQUESTS: u64 = 200_000_000;
 const MAX_CLIENTS: usize = 1_000;
+const MAX_CLASSES: usize = 1_000;
 const MAX_REPLICAS: usize = 1_000;
 /// The most callers, and so the most requests that wait or are in flight at once.
 pub const MAX_CALLERS: usize = 2_000_000;
@@ -105,6 +106,27 @@ impl Scenario {
             "traffic.fan_out",
             "needs the pattern poisson, bursts or trace",
         )?;
+        need(traffic.classes.len() <= MAX_CLASSES, "traffic.classes", "may have at most 1,000")?;
+        need(
+            traffic.classes.is_empty() || (!is_saturating && self.backend.is_some()),
+            "traffic.classes",
+            "needs a [backend], and the pattern poisson, bursts or trace",
+        )?;
+        let has_queue = self.limit.is_some_and(|it| it.queue.is_some())
+            || self.bucket.as_ref().is_some_and(stack::queues);
+        for (index, class) in traffic.classes.iter().enumerate() {
+            let key = format!("traffic.classes.{index}");
+            need(
+                class.weight.is_none() || class.tenant.is_some(),
+                &key,
+                "needs a `tenant` for its `weight`",
+            )?;
+            need(
+                has_queue || (class.tenant.is_none() && class.priority == Priority::Normal),
+                &key,
+                "has a `tenant` or a `priority`, which needs a [limit] or a [bucket] with a queue",
+            )?;
+        }
         if let Some(backend) = &self.backend {
             need(
                 backend.replicas.0 <= MAX_REPLICAS,

@@ -75,6 +75,8 @@ impl Algorithm {
 pub struct Queue {
     pub capacity: Whole,
     pub max_wait: Time,
+    #[serde(default)]
+    pub adaptive_lifo: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, Deserialize)]

@@ -6,7 +6,7 @@ use serde::Deserialize;
 
 use super::{
     trace::Trace,
-    values::{Count, Factor, PerSecond, Span, Time, Whole, words},
+    values::{Count, Factor, PerSecond, Span, Time, Weight, Whole, words},
 };
 
 #[derive(Clone, Debug, Deserialize)]
@@ -19,6 +19,7 @@ pub struct Traffic {
     pub surges: Option<Surges>,
     pub fan_out: Option<FanOut>,
     pub trace: Option<Trace>,
+    pub classes: Vec<Class>,
     pub cost: Count,
     pub clients: Count,
     pub join_every: Time,
@@ -39,6 +40,7 @@ impl Default for Traffic {
             surges: None,
             fan_out: None,
             trace: None,
+            classes: Vec::new(),
             cost: Count(1),
             clients: Count(1),
             join_every: Time::default(),
@@ -87,6 +89,47 @@ impl Surges {
 pub struct FanOut {
     pub every: Span,
     pub size: Count,
+}
+
+/// A part of the traffic that is reported by itself.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Class {
+    pub name: String,
+    /// Its part of the arrivals, beside those of the other classes.
+    pub share: Weight,
+    pub tenant: Option<String>,
+    pub weight: Option<Weight>,
+    #[serde(default)]
+    pub priority: Priority,
+}
+
+words!(
+    #[derive(Default)]
+    Priority { Critical = "critical", High = "high", #[default] Normal = "normal", Low = "low" }
+);
+
+impl From<Priority> for tower_sluice::Priority {
+    fn from(priority: Priority) -> Self {
+        match priority {
+            Priority::Critical => Self::Critical,
+            Priority::High => Self::High,
+            Priority::Normal => Self::Normal,
+            Priority::Low => Self::Low,
+        }
+    }
+}
+
+impl Class {
+    /// The index of the class that a uniform `draw` from 0 to 1 falls in.
+    pub fn pick(classes: &[Self], draw: f64) -> u16 {
+        let mut left = draw * classes.iter().map(|it| it.share.0).sum::<f64>();
+        let index = classes.iter().position(|it| {
+            left -= it.share.0;
+            left < 0.0
+        });
+        index.unwrap_or(0) as u16
+    }
 }
 
 impl Traffic {

@@ -120,6 +120,9 @@ value!(Whole(usize), "a whole number from 0 to 1,000,000,000, with no commas", |
 value!(Share(f64), "a share from 0 to 1, or a percentage", |text| number(text, 0.0, 1.0));
 value!(Sigma(f64), "a number from 0 to 3", |text| number(text, 0.0, 3.0));
 value!(Factor(f64), "a number from 1 to 1,000", |text| number(text, 1.0, 1e3));
+value!(Weight(f64), "a number from 0.001 to 1,000, or a percentage", |text| number(
+    text, 1e-3, 1e3
+));
 value!(Bound(f64), "a number of 0 or more, or a percentage", |text| number(text, 0.0, 1e12));
 value!(
     PerSecond(f64),

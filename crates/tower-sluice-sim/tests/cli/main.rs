@@ -1,5 +1,6 @@
 //! The `sluice-sim` command, as a user runs it.
 
+mod classes;
 mod controller;
 mod traces;
 mod worlds;

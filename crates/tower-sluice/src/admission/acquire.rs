@@ -14,7 +14,15 @@ use super::{
     rules::{Request, Route},
     waiter::{Failure, Pass, Waiter, admit_now},
 };
-use crate::{clock::NEVER, error::Rejected};
+use crate::{class::Class, clock::NEVER, error::Rejected, key_text::with_key};
+
+/// What the caller has said of its request.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Wanted {
+    pub(crate) cost: u64,
+    pub(crate) deadline: Option<Instant>,
+    pub(crate) class: Class,
+}
 
 pub(crate) struct Acquiring<P: Pass> {
     limiters: Arc<Limiters<P::Limit>>,
@@ -30,20 +38,23 @@ impl<P: Pass> Acquiring<P> {
         self.waiter = Waiter::new(self.limiters.for_key(key));
     }
 
-    pub(crate) fn now(mut self, cost: u64, deadline: Option<Instant>) -> Result<P, Rejected> {
+    pub(crate) fn class_of(&self, tenant: impl Display) -> Class {
+        with_key(tenant, |tenant| self.limiters.classes().of_tenant(tenant))
+    }
+
+    pub(crate) fn now(mut self, wanted: Wanted) -> Result<P, Rejected> {
         self.waiter.leave();
-        admit_now(self.waiter.limiter.clone(), self.request(cost, deadline))
+        admit_now(self.waiter.limiter.clone(), self.request(wanted))
     }
 
     pub(crate) fn poll(
         &mut self,
         cx: &mut Context<'_>,
-        cost: u64,
-        deadline: Option<Instant>,
+        wanted: Wanted,
     ) -> Poll<Result<P, Rejected>> {
         if self.waiter.id().is_none() {
-            let (request, limiter) = (self.request(cost, deadline), &self.waiter.limiter);
-            let now = deadline.map(|_| limiter.clock().now());
+            let (request, limiter) = (self.request(wanted), &self.waiter.limiter);
+            let now = wanted.deadline.map(|_| limiter.clock().now());
             if let Some(receipt) = limiter.try_admit(request, now) {
                 return Poll::Ready(Ok(P::new(limiter.clone(), receipt)));
             }
@@ -58,8 +69,8 @@ impl<P: Pass> Acquiring<P> {
         })
     }
 
-    fn request(&self, cost: u64, deadline: Option<Instant>) -> Request {
+    fn request(&self, Wanted { cost, deadline, class }: Wanted) -> Request {
         let deadline = deadline.map_or(NEVER, |it| self.limiters.main().clock().time_of(it));
-        Request { cost, deadline, route: Some(Route::DIRECT) }
+        Request { cost, deadline, route: Some(Route::DIRECT), class }
     }
 }

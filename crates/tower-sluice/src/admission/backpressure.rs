@@ -14,7 +14,6 @@ use super::{
     settings::Limit,
     waiter::{Failure, Pass, Waiter},
 };
-use crate::clock::NEVER;
 
 /// A poll with this waker asks the limiters beneath to give up their reservations.
 static UNRESERVE: LazyLock<Waker> = LazyLock::new(|| {
@@ -133,8 +132,7 @@ impl<L: Limit> ServiceState<L> {
         let mut waiter = Waiter::new(self.limiters.main_ref());
         waiter.has_asked_route = matches!(self.readiness, Readiness::Reserved { .. });
         self.give_up();
-        let request = Request { cost: 1, deadline: NEVER, route: Some(self.route) };
-        waiter.join(request).expect("back-pressure refuses nobody");
+        waiter.join(Request::plain(self.route)).expect("back-pressure refuses nobody");
         self.readiness = Readiness::Waiting(waiter);
         self.poll_in_queue(cx, inner)
     }

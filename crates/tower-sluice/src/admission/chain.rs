@@ -7,10 +7,7 @@
 //! first, so that a key which must wait holds nothing that other keys need, and rates come before
 //! concurrency limits, so that no slot stands empty for a rate.
 
-use std::{
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::task::{Context, Poll};
 
 use tokio::time::Instant;
 
@@ -19,9 +16,9 @@ use super::{
     limiter::State,
     policy::{Kind, Policy},
     rules::{Request, Route},
-    waiter::{Failure, Pass, Waiter},
+    waiter::{Failure, Pass, Waiter, exempt},
 };
-use crate::{clock::NEVER, error::Rejected, request::Inspect};
+use crate::{class::Class, clock::NEVER, error::Rejected, request::Inspect};
 
 /// The most limiters in one stack.
 pub(crate) const MAX_STAGES: usize = 8;
@@ -41,6 +38,8 @@ pub(crate) struct Stage<P: Pass> {
     rank: Rank,
     /// Whether it has had to wait for a turn here.
     was_held_back: bool,
+    /// If so, it has its pass from the start, and this stage is left out of its chain.
+    is_exempt: bool,
     pass: Option<P>,
 }
 
@@ -52,6 +51,8 @@ impl<P: Pass> Stage<P> {
         now: Instant,
     ) -> Self {
         let now = limiters.main().clock().time_of(now);
+        let is_exempt = inspect.is_some_and(|it| it.is_exempt(request));
+        let inspect = inspect.filter(|_| !is_exempt);
         let keyed =
             inspect.and_then(|it| it.with_key(request, |key| limiters.for_key_at(key, now)));
         let rank =
@@ -61,7 +62,8 @@ impl<P: Pass> Stage<P> {
             cost: inspect.map_or(1, |it| it.cost(request)),
             rank,
             was_held_back: false,
-            pass: None,
+            is_exempt,
+            pass: is_exempt.then(|| exempt(limiters.main_ref())),
         }
     }
 
@@ -69,9 +71,9 @@ impl<P: Pass> Stage<P> {
         self.pass.take().expect("the request was admitted")
     }
 
-    fn request(&self, deadline: Option<Instant>, route: Option<Route>) -> Request {
-        let deadline = deadline.map_or(NEVER, |it| self.waiter.limiter.clock().time_of(it));
-        Request { cost: self.cost, deadline, route }
+    fn request(&self, terms: Terms, route: Option<Route>) -> Request {
+        let deadline = terms.deadline.map_or(NEVER, |it| self.waiter.limiter.clock().time_of(it));
+        Request { cost: self.cost, deadline, route, class: terms.class }
     }
 }
 
@@ -85,7 +87,7 @@ trait AnyStage {
     fn rank(&self) -> Rank;
 
     /// Joins the queue, unless it is in it.
-    fn join(&mut self, deadline: Option<Instant>, route: Option<Route>) -> Result<(), Rejected>;
+    fn join(&mut self, terms: Terms, route: Option<Route>) -> Result<(), Rejected>;
 
     fn poll_hold(
         &mut self,
@@ -104,10 +106,10 @@ impl<P: Pass> AnyStage for Stage<P> {
         self.rank
     }
 
-    fn join(&mut self, deadline: Option<Instant>, route: Option<Route>) -> Result<(), Rejected> {
+    fn join(&mut self, terms: Terms, route: Option<Route>) -> Result<(), Rejected> {
         match self.waiter.id() {
             Some(_) => Ok(()),
-            None => self.waiter.join(self.request(deadline, route)),
+            None => self.waiter.join(self.request(terms, route)),
         }
     }
 
@@ -124,7 +126,7 @@ impl<P: Pass> AnyStage for Stage<P> {
     }
 
     fn admit(&mut self, now: Instant, terms: Terms, admit_later: &mut dyn FnMut() -> bool) -> bool {
-        let (id, request) = (self.waiter.id(), self.request(terms.deadline, None));
+        let (id, request) = (self.waiter.id(), self.request(terms, None));
         let limiter = self.waiter.limiter.clone();
         let mut state = limiter.lock_unsettled(limiter.clock().time_of(now));
         let State { queue, current, .. } = &mut *state;
@@ -134,16 +136,12 @@ impl<P: Pass> AnyStage for Stage<P> {
             return false;
         }
         queue.policy().on_upstream_backlog(if self.was_held_back { terms.backlog } else { 0 });
-        let (receipt, waited) = match id {
-            None => (queue.charge(self.cost), Duration::ZERO),
-            Some(id) => {
-                let admitted = queue.admit(id);
-                self.waiter.set_sending();
-                admitted
-            }
-        };
+        let (receipt, waited) = limiter.admit(&mut state, id, request);
+        if id.is_some() {
+            self.waiter.set_sending();
+        }
         drop(state);
-        limiter.telemetry.released(waited);
+        limiter.released(terms.class, waited);
         self.pass = Some(P::new(limiter, receipt));
         true
     }
@@ -166,6 +164,8 @@ pub(crate) struct Chain<'a> {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Terms {
     pub(crate) deadline: Option<Instant>,
+    /// The backlog stands in the first queue, so that must know the class too.
+    pub(crate) class: Class,
     /// How many other requests wait in the stack.
     pub(crate) backlog: usize,
     /// Stands for the stack's later limits.
@@ -184,6 +184,9 @@ pub(crate) trait Destination {
 
 impl<'a> Chain<'a> {
     pub(crate) fn add<P: Pass>(&mut self, stage: &'a mut Stage<P>) {
+        if stage.is_exempt {
+            return;
+        }
         let is_earlier = |other: &&Option<&mut dyn AnyStage>| {
             other.as_ref().is_some_and(|other| other.rank() < stage.rank)
         };
@@ -234,7 +237,7 @@ fn join_first(stages: Stages<'_, '_>, terms: Terms) -> Result<(), Rejected> {
     let [Some(stage), later @ ..] = stages else { return Ok(()) };
     let route = if let [Some(_), ..] = later { terms.stack_route } else { terms.inner_route };
     // If a key gave way, it could come back to find its next slot far off, with other turns in hand.
-    stage.join(terms.deadline, stage.rank().is_overall.then_some(route))
+    stage.join(terms, stage.rank().is_overall.then_some(route))
 }
 
 fn poll_turns(

@@ -1,8 +1,10 @@
 //! The tower adapter for queue mode: a request joins the queue in `call`, and waits in its future.
 
 use std::{
+    mem,
     pin::Pin,
     task::{Context, Poll, ready},
+    time::Duration,
 };
 
 use pin_project_lite::pin_project;
@@ -13,7 +15,7 @@ use super::{
     rules::Request,
     service::{Readiness, ServiceState},
     settings::Limit,
-    waiter::{Failure, Pass, Waiter},
+    waiter::{Failure, Pass, Waiter, exempt},
 };
 use crate::{
     clock::NEVER,
@@ -54,13 +56,17 @@ impl<L: Limit> ServiceState<L> {
         let was_polled = !matches!(self.readiness, Readiness::Idle);
         let is_inner_ready = matches!(self.readiness, Readiness::InnerReady);
         self.readiness = Readiness::Idle;
-        let mut facts = Request { cost: 1, deadline: NEVER, route: Some(self.route) };
+        let mut facts = Request::plain(self.route);
         let (keyed, now) = match inspect {
             None => (None, None),
+            Some(inspect) if inspect.is_exempt(&request) => {
+                return bypass(self.limiters.main_ref(), inner, is_inner_ready, request);
+            }
             Some(inspect) => {
                 let clock = self.limiters.main().clock();
                 facts.cost = inspect.cost(&request);
                 facts.deadline = inspect.deadline(&request).map_or(NEVER, |it| clock.time_of(it));
+                facts.class = self.limiters.classes().of_request(inspect, &request);
                 let now = clock.now();
                 let keyed = inspect.with_key(&request, |key| self.limiters.for_key_at(key, now));
                 (keyed, Some(now))
@@ -86,6 +92,24 @@ impl<L: Limit> ServiceState<L> {
     }
 }
 
+/// Sends an exempt request as soon as the inner service is ready.
+#[inline(never)]
+fn bypass<P: Pass, S: Service<Req> + Clone, Req>(
+    limiter: LimiterRef<P::Limit>,
+    inner: &mut S,
+    is_inner_ready: bool,
+    request: Req,
+) -> Dispatch<P, S, Req, S::Future> {
+    if is_inner_ready {
+        return Dispatch::Sent { future: inner.call(request), pass: Some(exempt(limiter)) };
+    }
+    // The one that was polled may have a place in some queue, which this request can use.
+    let fresh = inner.clone();
+    let inner = mem::replace(inner, fresh);
+    let queued = Queued { waiter: Waiter::new(limiter), inner, request, shorten: None };
+    Dispatch::Waiting { queued: Some(queued) }
+}
+
 #[inline(never)]
 fn join<L: Limit>(limiter: LimiterRef<L>, request: Request) -> Result<Waiter<L>, Rejected> {
     let mut waiter = Waiter::new(limiter);
@@ -93,6 +117,7 @@ fn join<L: Limit>(limiter: LimiterRef<L>, request: Request) -> Result<Waiter<L>,
 }
 
 pub(crate) struct Queued<L: Limit, S, Req> {
+    /// That of an exempt request has not joined.
     waiter: Waiter<L>,
     inner: S,
     request: Req,
@@ -139,8 +164,14 @@ impl<P: Pass, S: Service<Req, Error: Into<BoxError>>, Req> Dispatch<P, S, Req, S
     ) -> Poll<Result<Self, BoxError>> {
         let result = ready!(drop_on_panic(queued, |queued| {
             let Queued { waiter, inner, .. } = queued.as_mut().expect("polled after completion");
-            waiter
-                .poll_admit(cx, |cx: &mut Context<'_>| inner.poll_ready(cx).map_err(Failure::Inner))
+            let mut poll_inner =
+                |cx: &mut Context<'_>| inner.poll_ready(cx).map_err(Failure::Inner);
+            match waiter.id() {
+                Some(_) => waiter.poll_admit(cx, poll_inner),
+                None => {
+                    poll_inner(cx).map_ok(|()| (exempt(waiter.limiter.clone()), Duration::ZERO))
+                }
+            }
         }));
         // The waiter is dropped after the call, which lets the next one follow.
         let Queued { waiter: _waiter, mut inner, mut request, shorten } =

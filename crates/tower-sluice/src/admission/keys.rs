@@ -11,8 +11,10 @@ use std::{
 };
 
 use super::{
+    classes::Classes,
     limiter::{Limiter, LimiterRef},
     policy::Demand,
+    rules::Options,
     settings::{Limit, Shared},
     telemetry::Telemetry,
 };
@@ -51,14 +53,9 @@ struct Overflow<L: Limit> {
 }
 
 impl<L: Limit> Limiters<L> {
-    pub(super) fn new(
-        settings: L::Settings,
-        grace: Duration,
-        identity: Identity,
-        keys: KeySettings,
-    ) -> Arc<Self> {
+    pub(super) fn new(shared: Shared<L>, identity: Identity, keys: KeySettings) -> Arc<Self> {
         static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
-        let shared = Arc::new(Shared::new(settings, grace));
+        let shared = Arc::new(shared);
         Arc::new(Self {
             main: Limiter::new(shared.clone(), None, Arc::new(Telemetry::new(identity))),
             shared,
@@ -79,13 +76,18 @@ impl<L: Limit> Limiters<L> {
         LimiterRef::own(self.main.clone())
     }
 
+    #[inline]
+    pub(crate) fn classes(&self) -> &Classes {
+        &self.shared.classes
+    }
+
     /// The limiter of `key`, which is made if it has none.
     pub(crate) fn for_key(&self, key: impl Display) -> LimiterRef<L> {
         with_key(key, |key| self.for_key_at(key, self.main.clock().now()))
     }
 
     #[inline]
-    pub(super) fn for_key_at(&self, key: &str, now: Duration) -> LimiterRef<L> {
+    pub(crate) fn for_key_at(&self, key: &str, now: Duration) -> LimiterRef<L> {
         let keys = self.keys.get_or_init(|| Keys {
             table: KeyTable::new(self.key_settings),
             overflow: Mutex::new(Overflow { limiters: Default::default(), guests: HashMap::new() }),
@@ -112,7 +114,7 @@ impl<L: Limit> Limiters<L> {
     /// Changes the settings of every limiter, present and future, or on an error of none.
     pub(crate) fn reconfigure(
         &self,
-        change: impl FnOnce(&mut L::Settings) -> Result<(), InvalidSetting>,
+        change: impl FnOnce(&mut L::Settings, &mut Options) -> Result<(), InvalidSetting>,
     ) -> Result<(), InvalidSetting> {
         self.shared.change(change)?;
         // Taking a limiter's lock makes it adopt the change.

@@ -9,13 +9,16 @@ use std::{
 };
 
 use super::{
+    list::WaiterId,
     policy::{ClockUse, Kind},
     queue::WaitQueue,
+    rules::Request,
     settings::{Limit, Setup, Shared, Versioned},
     telemetry::Telemetry,
     timer::{TimerState, Timers},
 };
 use crate::{
+    class::{Class, Priority},
     clock::Clock,
     error::Rejected,
     key_text::StoredKey,
@@ -63,7 +66,8 @@ impl<L: Limit> Limiter<L> {
         Arc::new_cyclic(|this| {
             let (current, new_waker) = (shared.latest(), &|| LimiterWaker::of(this.clone()));
             let setup = Setup { key, clock: shared.clock, telemetry: &telemetry, new_waker };
-            let queue = WaitQueue::new(L::new(&current.settings, setup));
+            let mut queue = WaitQueue::new(L::new(&current.settings, setup));
+            follow_observe_only(&mut queue, &current);
             Self {
                 state: Mutex::new(State { queue, current, alerts: None }),
                 shared,
@@ -85,9 +89,45 @@ impl<L: Limit> Limiter<L> {
     }
 
     /// Counts a refusal, and says in it what kind of limit it came from.
-    pub(super) fn refusal(&self, rejected: Rejected) -> Rejected {
+    pub(super) fn refusal(&self, rejected: Rejected, class: Class) -> Rejected {
         self.telemetry.rejected(rejected.reason());
+        if class.is_set() {
+            self.shared.classes.rejected(class, rejected.reason());
+        }
         rejected.by_rate_limit(L::KIND == Kind::Rate)
+    }
+
+    /// Counts a request that was admitted.
+    #[inline(always)]
+    pub(super) fn released(&self, class: Class, waited: Duration) {
+        self.telemetry.released(waited);
+        if class.is_set() {
+            self.shared.classes.released(class, waited);
+        }
+    }
+
+    /// Charges a request that may go: a waiter, or with `None` a newcomer. Also returns how long
+    /// it waited.
+    #[inline(always)]
+    pub(super) fn admit(
+        &self,
+        state: &mut State<L>,
+        waiter: Option<WaiterId>,
+        request: Request,
+    ) -> (L::Receipt, Duration) {
+        if state.queue.is_open() {
+            self.observe(state, request);
+        }
+        match waiter {
+            Some(id) => state.queue.admit(id),
+            None => (state.queue.charge(request.cost), Duration::ZERO),
+        }
+    }
+
+    #[inline(never)]
+    fn observe(&self, State { queue, current, .. }: &mut State<L>, request: Request) {
+        let now = queue.now();
+        self.telemetry.observed(queue.policy().observe(now, request, &current.rules));
     }
 
     pub(crate) fn lock(&self) -> Locked<'_, L> {
@@ -138,6 +178,7 @@ impl<L: Limit> Limiter<L> {
         queue.change_rules(&old.rules, &current.rules);
         let now = queue.now();
         queue.policy().reconfigure(now, &old.settings, &current.settings);
+        follow_observe_only(queue, current);
     }
 
     /// Makes sure that time and changes of the settings move the queue, for a waiter that parks.
@@ -184,6 +225,14 @@ impl<L: Limit> Limiter<L> {
         let settled = queue.settle();
         alerts.iter_mut().for_each(|alerts| alerts.timers.wanted = settled.next_at);
         self.has_backlog.store(queue.has_backlog(), Relaxed);
+        if let Some((before, after)) = settled.depths {
+            for priority in Priority::ALL {
+                let change = after[priority as usize] as f64 - before[priority as usize] as f64;
+                if change != 0.0 {
+                    self.shared.classes.depth_changed(priority, change);
+                }
+            }
+        }
         if queue.waiting() != settled.waited_before {
             self.telemetry.depth_changed(settled.waited_before, queue.waiting());
             if L::KIND == Kind::Concurrency && queue.holds_back() {
@@ -203,6 +252,16 @@ impl<L: Limit> Limiter<L> {
             self.shared.subscribers.lock().remove(alerts.subscription);
         }
     }
+}
+
+fn follow_observe_only<L: Limit>(queue: &mut WaitQueue<L>, current: &Versioned<L::Settings>) {
+    let (observe_only, now) = (current.rules.options.observe_only, queue.now());
+    match (queue.is_open(), observe_only) {
+        (false, true) => queue.policy().start_observing(&current.settings),
+        (true, false) => queue.policy().stop_observing(now, &current.settings),
+        _ => {}
+    }
+    queue.set_open(observe_only);
 }
 
 impl<L: Limit> Keyed for Limiter<L> {

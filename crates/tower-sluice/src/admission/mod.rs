@@ -20,12 +20,14 @@
 //! | `Queued`, `Returned` | `Offered` | the policy has room for it, and it is woken |
 //! | `Offered` | admitted | it polls, and its route is ready |
 //! | `Offered` | `Returned` | the policy no longer has room, as after a cut or a pause |
+//! | `Offered` | `Returned` | its route isn't ready, and a more urgent waiter is next |
 //! | `Offered` | `Blocked` | its route isn't ready, and waiters with other routes could go |
 //! | `Blocked` | `Returned` | its route is ready |
 //! | `Queued`, `Returned` | `Following` | its turn comes while another with its route is blocked |
 //! | `Following` | `Returned` | the one before it has gone |
 //! | any | `Lapsed` | it was woken, and has not polled for a grace; if it does, it joins again |
 //! | any | `Expired` | its deadline or `max_wait` has passed |
+//! | `Queued`, `Following` | `Displaced` | a newcomer takes its place |
 //!
 //! # Invariants
 //!
@@ -42,7 +44,7 @@
 //!
 //! 1. A layer's overflow, then its key table's rotation, then one of the table's shards.
 //! 2. A limiter. Only a stack holds several, in the order that `chain` gives.
-//! 3. A layer's latest settings, or its subscribers.
+//! 3. A layer's latest settings, its subscribers, or its tenants' weights or metrics.
 //!
 //! Tasks are woken, their wakers dropped and timers set only after the locks are released.
 
@@ -50,12 +52,14 @@ mod acquire;
 mod backpressure;
 mod builder;
 mod chain;
+mod classes;
 mod discipline;
 mod dispatch;
 mod keys;
 mod limiter;
 mod list;
 mod mode;
+mod observe;
 mod policy;
 mod queue;
 mod rules;
@@ -65,22 +69,27 @@ mod telemetry;
 mod timer;
 mod waiter;
 
+#[cfg(feature = "serde")]
+pub(crate) use self::rules::Options;
 pub(crate) use self::{
-    acquire::Acquiring,
+    acquire::{Acquiring, Wanted},
     backpressure::unreserve,
-    builder::{BuilderSettings, limiter_methods, queue_methods, snapshot_methods},
+    builder::{BuilderSettings, handle_methods, limiter_methods, queue_methods},
     chain::{Chain, Destination, InnerFailed, MAX_STAGES, Stage, Terms},
+    classes::Classes,
     dispatch::Dispatch,
     keys::Limiters,
     limiter::{Limiter, LimiterRef, Time},
+    observe::Forecast,
     policy::{ClockUse, Kind, Policy},
-    rules::{QueueLimits, Route},
+    rules::{QueueLimits, Request, Route, Rules},
     service::ServiceState,
     settings::{Limit, Setup},
-    telemetry::{LayerMetrics, MetricNames, Telemetry},
+    telemetry::{LayerMetrics, MetricNames, Telemetry, metric_names},
     waiter::{Failure, Pass},
 };
 pub use self::{
     mode::{Backpressure, Mode, Queue},
+    observe::Observation,
     policy::{Demand, NextSlot},
 };

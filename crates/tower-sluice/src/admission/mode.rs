@@ -13,7 +13,7 @@ use crate::{request::AnyRequest, sealed::Sealed};
 #[non_exhaustive]
 pub struct Backpressure;
 
-/// Requests wait in the response future, in a bounded FIFO with a timeout.
+/// Requests wait in the response future, in a bounded queue with a timeout.
 ///
 /// A request that doesn't fit fails with [`Rejected`](crate::Rejected), so a pipeline that must
 /// lose nothing wants [`Backpressure`] instead. This suits many independent callers. The inner

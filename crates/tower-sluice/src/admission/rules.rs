@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use super::discipline::{Fifo, NewDiscipline};
+use crate::{class::Class, clock::NEVER};
 
 /// The bounds of a queue in queue mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -15,21 +15,22 @@ pub(crate) struct QueueLimits {
     pub(crate) max_wait: Duration,
 }
 
+/// The settings that both kinds of limiter have.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Options {
+    /// How long a turn that nobody uses may keep others waiting.
+    pub(crate) grace: Duration,
+    pub(crate) adaptive_lifo: bool,
+    pub(crate) observe_only: bool,
+}
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Rules {
     /// `None` in back-pressure mode.
     pub(crate) limits: Option<QueueLimits>,
     /// The highest cost that one request may have.
     pub(super) max_cost: u64,
-    /// How long a turn that nobody uses may keep others waiting.
-    pub(super) grace: Duration,
-    pub(super) discipline: NewDiscipline,
-}
-
-impl Rules {
-    pub(super) fn new(limits: Option<QueueLimits>, max_cost: u64, grace: Duration) -> Self {
-        Self { limits, max_cost, grace, discipline: || Box::new(Fifo::default()) }
-    }
+    pub(crate) options: Options,
 }
 
 /// Stands for what a request has to pass after this limiter: an inner service, or the later limits
@@ -55,4 +56,13 @@ pub(crate) struct Request {
     pub(crate) deadline: Duration,
     /// With `None`, it keeps its turn for as long as it waits downstream.
     pub(crate) route: Option<Route>,
+    pub(crate) class: Class,
+}
+
+impl Request {
+    /// One of which nothing is read.
+    #[inline]
+    pub(crate) fn plain(route: Route) -> Self {
+        Self { cost: 1, deadline: NEVER, route: Some(route), class: Class::NONE }
+    }
 }

@@ -5,13 +5,15 @@ use std::{sync::Arc, task::Waker, time::Duration};
 use slab::Slab;
 
 use super::{
+    classes::Classes,
+    observe::{Forecast, Observation},
     policy::Policy,
-    rules::{QueueLimits, Rules},
+    rules::{Options, QueueLimits, Request, Rules},
     telemetry::{LayerMetrics, Telemetry},
 };
 use crate::{
     clock::Clock,
-    error::InvalidSetting,
+    error::{InvalidSetting, require},
     sync::{
         AtomicU64, Mutex,
         Ordering::{Acquire, Release},
@@ -34,6 +36,17 @@ pub(crate) trait Limit: Policy + Send + Sized + 'static {
     }
 
     fn reconfigure(&mut self, now: Duration, old: &Self::Settings, new: &Self::Settings);
+
+    /// From now on every request goes, and is shown to [`observe`](Self::observe) before its charge.
+    fn start_observing(&mut self, settings: &Self::Settings);
+
+    fn stop_observing(&mut self, now: Duration, settings: &Self::Settings);
+
+    /// Works out and counts what would have become of a request.
+    fn observe(&mut self, now: Duration, request: Request, rules: &Rules) -> Forecast;
+
+    /// `None` unless it is observing.
+    fn observation(&self) -> Option<Observation>;
 
     /// Whether a key with no waiters may learn of a change only when it is next used.
     fn may_reconfigure_late(_settings: &Self::Settings) -> bool {
@@ -65,6 +78,7 @@ pub(crate) struct Versioned<S> {
 /// takes no longer with a million keys than with one.
 pub(super) struct Shared<L: Limit> {
     pub(super) clock: Clock,
+    pub(super) classes: Classes,
     version: AtomicU64,
     latest: Mutex<Arc<Versioned<L::Settings>>>,
     /// The limiters of keys that have waiters, which must hear of a change at once.
@@ -72,19 +86,26 @@ pub(super) struct Shared<L: Limit> {
 }
 
 impl<L: Limit> Shared<L> {
-    pub(super) fn new(settings: L::Settings, grace: Duration) -> Self {
-        let rules = Self::rules(&settings, grace);
+    pub(super) fn new(
+        settings: L::Settings,
+        options: Options,
+        classes: Classes,
+    ) -> Result<Self, InvalidSetting> {
+        let rules = Self::rules(&settings, options)?;
         let first = Versioned { settings, rules, version: 0, changed_at: Duration::ZERO };
-        Self {
+        Ok(Self {
             clock: Clock::start(),
+            classes,
             version: AtomicU64::new(0),
             latest: Mutex::new(Arc::new(first)),
             subscribers: Mutex::default(),
-        }
+        })
     }
 
-    fn rules(settings: &L::Settings, grace: Duration) -> Rules {
-        Rules::new(L::queue_limits(settings), L::max_cost(settings), grace)
+    fn rules(settings: &L::Settings, options: Options) -> Result<Rules, InvalidSetting> {
+        let (limits, allowed) = (L::queue_limits(settings), "off in back-pressure mode");
+        require(limits.is_some() || !options.adaptive_lifo, "adaptive_lifo", true, allowed)?;
+        Ok(Rules { limits, max_cost: L::max_cost(settings), options })
     }
 
     #[inline]
@@ -99,12 +120,12 @@ impl<L: Limit> Shared<L> {
     /// Publishes changed settings, or on an error nothing.
     pub(super) fn change(
         &self,
-        change: impl FnOnce(&mut L::Settings) -> Result<(), InvalidSetting>,
+        change: impl FnOnce(&mut L::Settings, &mut Options) -> Result<(), InvalidSetting>,
     ) -> Result<(), InvalidSetting> {
         let mut latest = self.latest.lock();
-        let mut settings = latest.settings.clone();
-        change(&mut settings)?;
-        let (rules, version) = (Self::rules(&settings, latest.rules.grace), latest.version + 1);
+        let (mut settings, mut options) = (latest.settings.clone(), latest.rules.options);
+        change(&mut settings, &mut options)?;
+        let (rules, version) = (Self::rules(&settings, options)?, latest.version + 1);
         *latest = Arc::new(Versioned { settings, rules, version, changed_at: self.clock.now() });
         self.version.store(version, Release);
         drop(latest);

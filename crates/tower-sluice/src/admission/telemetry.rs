@@ -10,6 +10,7 @@ use std::{
 
 use metrics::{Counter, Gauge, Histogram, Unit};
 
+use super::observe::Forecast;
 use crate::{classify::MisuseWarning, error::RejectReason, telemetry::Identity};
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(5);
@@ -20,7 +21,35 @@ pub(crate) struct MetricNames {
     pub(crate) released: &'static str,
     pub(crate) rejected: &'static str,
     pub(crate) over_limit: &'static str,
+    pub(crate) exempt: &'static str,
+    pub(crate) class_depth: &'static str,
+    pub(crate) class_wait: &'static str,
+    pub(crate) class_released: &'static str,
+    pub(crate) class_rejected: &'static str,
+    pub(crate) observed: &'static str,
+    pub(crate) observed_wait: &'static str,
 }
+
+/// The [`MetricNames`] that start with `$prefix`.
+macro_rules! metric_names {
+    ($prefix:literal) => {
+        crate::admission::MetricNames {
+            depth: concat!($prefix, "_queue_depth"),
+            wait: concat!($prefix, "_wait_seconds"),
+            released: concat!($prefix, "_released_total"),
+            rejected: concat!($prefix, "_rejected_total"),
+            over_limit: concat!($prefix, "_over_limit_total"),
+            exempt: concat!($prefix, "_exempt_total"),
+            class_depth: concat!($prefix, "_class_queue_depth"),
+            class_wait: concat!($prefix, "_class_wait_seconds"),
+            class_released: concat!($prefix, "_class_released_total"),
+            class_rejected: concat!($prefix, "_class_rejected_total"),
+            observed: concat!($prefix, "_dry_run_total"),
+            observed_wait: concat!($prefix, "_dry_run_wait_seconds"),
+        }
+    };
+}
+pub(crate) use metric_names;
 
 /// The metrics that only one kind of limiter has.
 pub(crate) trait LayerMetrics: Send + Sync {
@@ -58,11 +87,37 @@ impl<M: LayerMetrics> Metrics<M> {
     }
 }
 
+/// What a limit that only observes would have done.
+struct Observed {
+    sent: Counter,
+    delayed: Counter,
+    refused: [Counter; RejectReason::ALL.len()],
+    wait: Histogram,
+}
+
+impl Observed {
+    fn register(identity: &Identity, names: &MetricNames) -> Self {
+        let counter = |verdict: &str, reason: &str| {
+            let identity = identity.with("sluice_verdict", verdict).with("reason", reason);
+            identity.counter(names.observed, "Requests only observed, by what would have happened")
+        };
+        let help = "Time that observed requests would have waited, where that is known";
+        Self {
+            sent: counter("sent", "none"),
+            delayed: counter("delayed", "none"),
+            refused: RejectReason::ALL.map(|reason| counter("refused", reason.as_str())),
+            wait: identity.histogram(names.observed_wait, Unit::Seconds, help),
+        }
+    }
+}
+
 pub(crate) struct Telemetry<M> {
     pub(crate) identity: Identity,
     misuse: MisuseWarning,
     /// Registered at the first request, so that a recorder may be installed after `build()`.
     metrics: OnceLock<Metrics<M>>,
+    observed: OnceLock<Box<Observed>>,
+    exempt: OnceLock<Counter>,
     next_warning_ms: AtomicU64,
     has_been_over_limit: AtomicBool,
 }
@@ -73,6 +128,8 @@ impl<M: LayerMetrics> Telemetry<M> {
             identity,
             misuse: MisuseWarning::default(),
             metrics: OnceLock::new(),
+            observed: OnceLock::new(),
+            exempt: OnceLock::new(),
             next_warning_ms: AtomicU64::new(0),
             has_been_over_limit: AtomicBool::new(false),
         }
@@ -111,6 +168,23 @@ impl<M: LayerMetrics> Telemetry<M> {
 
     pub(super) fn rejected(&self, reason: RejectReason) {
         self.metrics().rejected[reason as usize].increment(1);
+    }
+
+    pub(super) fn exempted(&self) {
+        let register = || self.identity.counter(M::NAMES.exempt, "Requests exempt from the limit");
+        self.exempt.get_or_init(register).increment(1);
+    }
+
+    pub(super) fn observed(&self, forecast: Forecast) {
+        let metrics =
+            self.observed.get_or_init(|| Box::new(Observed::register(&self.identity, &M::NAMES)));
+        let (counter, wait) = match forecast {
+            Forecast::Send => (&metrics.sent, Some(Duration::ZERO)),
+            Forecast::Delay(wait) => (&metrics.delayed, wait),
+            Forecast::Refuse(reason) => (&metrics.refused[reason as usize], None),
+        };
+        counter.increment(1);
+        wait.into_iter().for_each(|wait| metrics.wait.record(wait));
     }
 
     #[cold]

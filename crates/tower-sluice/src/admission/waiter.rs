@@ -12,7 +12,7 @@ use super::{
     list::WaiterId,
     policy::{ClockUse, Kind, Policy},
     queue::{Claim, Downstream, Reservation, Verdict, WaitQueue},
-    rules::Request,
+    rules::{Request, Route},
     settings::Limit,
 };
 use crate::error::Rejected;
@@ -22,6 +22,15 @@ pub(crate) trait Pass {
     type Limit: Limit;
 
     fn new(limiter: LimiterRef<Self::Limit>, receipt: <Self::Limit as Policy>::Receipt) -> Self;
+
+    /// One that has been charged nothing, and reports nothing.
+    fn uncharged(limiter: LimiterRef<Self::Limit>) -> Self;
+}
+
+/// The pass of a request that the limit doesn't apply to.
+pub(super) fn exempt<P: Pass>(limiter: LimiterRef<P::Limit>) -> P {
+    limiter.telemetry.exempted();
+    P::uncharged(limiter)
 }
 
 impl<L: Limit> Limiter<L> {
@@ -31,14 +40,15 @@ impl<L: Limit> Limiter<L> {
         let receipt = self.update(
             now.map_or(Time::IfNeeded(ClockUse::ToCharge), Time::At),
             #[inline(always)]
-            |State { queue, current, .. }| {
+            |state| {
+                let State { queue, current, .. } = state;
                 let may_go = queue.may_admit(None, request, &current.rules)
                     || (self.read_clock_again(queue)
                         && queue.may_admit(None, request, &current.rules));
-                if may_go { Some(queue.charge(request.cost)) } else { None }
+                if may_go { Some(self.admit(state, None, request).0) } else { None }
             },
         )?;
-        self.telemetry.released(Duration::ZERO);
+        self.released(request.class, Duration::ZERO);
         Some(receipt)
     }
 
@@ -73,11 +83,12 @@ impl<L: Limit> Limiter<L> {
         self.update(
             Time::IfNeeded(ClockUse::ToCharge),
             #[inline(always)]
-            |State { queue, .. }| {
+            |state| {
+                let queue = &mut state.queue;
                 if !reservation.is_some_and(|it| queue.release(it)) && !queue.has_room() {
                     self.telemetry.sent_over_limit();
                 }
-                queue.charge(1)
+                self.admit(state, None, Request::plain(Route::DIRECT)).0
             },
         )
     }
@@ -93,13 +104,13 @@ pub(crate) fn admit_now<P: Pass>(
     // Working out the refusal lets the policy act on the time, which may make room after all.
     if !queue.may_admit(None, request, &current.rules) {
         let rejected = queue.refuse(request, &current.rules);
-        if !queue.may_admit(None, request, &current.rules) {
-            return Err(limiter.refusal(rejected));
+        if !queue.is_open() && !queue.may_admit(None, request, &current.rules) {
+            return Err(limiter.refusal(rejected, request.class));
         }
     }
-    let receipt = queue.charge(request.cost);
+    let (receipt, waited) = limiter.admit(&mut locked, None, request);
     drop(locked);
-    limiter.telemetry.released(Duration::ZERO);
+    limiter.released(request.class, waited);
     Ok(P::new(limiter, receipt))
 }
 
@@ -152,8 +163,8 @@ impl<L: Limit> Waiter<L> {
     pub(super) fn join(&mut self, request: Request) -> Result<(), Rejected> {
         debug_assert_eq!(self.place, Place::Outside);
         let State { queue, current, .. } = &mut *self.limiter.lock();
-        let id = queue.join(request, &current.rules).map_err(|it| self.limiter.refusal(it))?;
-        self.place = Place::Queued(id);
+        let id = queue.join(request, &current.rules);
+        self.place = Place::Queued(id.map_err(|it| self.limiter.refusal(it, request.class))?);
         Ok(())
     }
 
@@ -165,12 +176,13 @@ impl<L: Limit> Waiter<L> {
         cx: &mut Context<'_>,
         poll_route: impl PollRoute<E>,
     ) -> Poll<Result<(P, Duration), Failure<E>>> {
-        let poll = self.poll_turn(cx, Claim::Send, poll_route, |state, id, _| {
+        let poll = self.poll_turn(cx, Claim::Send, poll_route, |limiter, state, id, _| {
+            let request = state.queue.request(id);
             let place = if L::KIND == Kind::Rate { Place::Sending } else { Place::Outside };
-            (state.queue.admit(id), place)
+            ((limiter.admit(state, Some(id), request), request.class), place)
         });
-        poll.map_ok(|(receipt, waited)| {
-            self.limiter.telemetry.released(waited);
+        poll.map_ok(|((receipt, waited), class)| {
+            self.limiter.released(class, waited);
             (P::new(self.limiter.clone(), receipt), waited)
         })
     }
@@ -182,7 +194,7 @@ impl<L: Limit> Waiter<L> {
         cx: &mut Context<'_>,
         poll_route: impl PollRoute<E>,
     ) -> Poll<Result<(Reservation, Duration), Failure<E>>> {
-        self.poll_turn(cx, Claim::Reserve, poll_route, |state, id, _| {
+        self.poll_turn(cx, Claim::Reserve, poll_route, |_, state, id, _| {
             (state.queue.reserve(id), Place::Outside)
         })
     }
@@ -193,7 +205,7 @@ impl<L: Limit> Waiter<L> {
         cx: &mut Context<'_>,
         poll_route: impl PollRoute<E>,
     ) -> Poll<Result<(), Failure<E>>> {
-        self.poll_turn(cx, Claim::Send, poll_route, |state, id, cx| {
+        self.poll_turn(cx, Claim::Send, poll_route, |_, state, id, cx| {
             (state.queue.park(id, Downstream::Ready, cx.waker()), Place::Queued(id))
         })
     }
@@ -218,7 +230,7 @@ impl<L: Limit> Waiter<L> {
         cx: &mut Context<'_>,
         claim: Claim,
         mut poll_route: impl PollRoute<E>,
-        take_turn: impl FnOnce(&mut State<L>, WaiterId, &Context<'_>) -> (R, Place),
+        take_turn: impl FnOnce(&Limiter<L>, &mut State<L>, WaiterId, &Context<'_>) -> (R, Place),
     ) -> Poll<Result<R, Failure<E>>> {
         loop {
             let downstream = match self.has_asked_route.then(|| poll_route(cx)) {
@@ -231,6 +243,7 @@ impl<L: Limit> Waiter<L> {
                 panic!("polled after completion");
             };
             let state = &mut *self.limiter.lock();
+            let class = state.queue.request(*id).class;
             match state.queue.poll(id, downstream, claim, cx.waker(), &state.current.rules) {
                 Verdict::AskDownstream => self.has_asked_route = true,
                 Verdict::Wait => {
@@ -238,7 +251,7 @@ impl<L: Limit> Waiter<L> {
                     return Poll::Pending;
                 }
                 Verdict::Admit | Verdict::Overtake => {
-                    let (result, place) = take_turn(state, *id, cx);
+                    let (result, place) = take_turn(&self.limiter, state, *id, cx);
                     if let Place::Queued(_) = place {
                         self.limiter.watch(state);
                     }
@@ -247,7 +260,8 @@ impl<L: Limit> Waiter<L> {
                 }
                 Verdict::Reject(rejected) => {
                     self.place = Place::Outside;
-                    return Poll::Ready(Err(Failure::Rejected(self.limiter.refusal(rejected))));
+                    let rejected = self.limiter.refusal(rejected, class);
+                    return Poll::Ready(Err(Failure::Rejected(rejected)));
                 }
             }
         }

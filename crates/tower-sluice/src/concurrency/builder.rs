@@ -9,9 +9,10 @@ use super::{
     AdaptiveConcurrencyLimitLayer, Algorithm, Auto, Handle, UntilResponse,
     control::Bounds,
     policy::{self, MakeAlgorithm},
+    server::{self, ServerAlgorithm},
 };
 use crate::{
-    Backpressure, DefaultClassifier, InvalidSetting, Mode, Queue,
+    Backpressure, DefaultClassifier, Inspect, Inspector, InvalidSetting, Mode, Queue,
     admission::{BuilderSettings, QueueLimits, limiter_methods, queue_methods},
     clock::wall_origin,
     error::require,
@@ -35,8 +36,9 @@ debug_fields!(Builder < M, C, H > {});
 struct Settings {
     algorithm: MakeAlgorithm,
     initial: Option<usize>,
-    min: usize,
+    min: Option<usize>,
     max: Option<usize>,
+    is_server: bool,
     queue: Option<QueueLimits>,
     wall_time: Option<SystemTime>,
 }
@@ -58,8 +60,9 @@ impl Builder {
         let settings = BuilderSettings::new(Settings {
             algorithm: copies_of(Auto::default()),
             initial: None,
-            min: 1,
+            min: None,
             max: None,
+            is_server: false,
             queue: None,
             wall_time: None,
         });
@@ -85,7 +88,7 @@ impl<M, C, H> Builder<M, C, H> {
 
     /// The lowest limit. Default: 1.
     pub fn min_concurrency(mut self, min: usize) -> Self {
-        self.settings.own.min = min;
+        self.settings.own.min = Some(min);
         self
     }
 
@@ -128,6 +131,17 @@ impl<M, C, H> Builder<M, C, H> {
         self.map_mode(Mode::into_queue)
     }
 
+    #[cfg(feature = "http")]
+    pub(crate) fn with_server_defaults(mut self) -> Builder<Queue<M::Inspector>, C, H>
+    where
+        M: Mode,
+    {
+        let Settings { queue, is_server, .. } = &mut self.settings.own;
+        queue.get_or_insert(QueueLimits { capacity: 10_000, max_wait: Duration::from_secs(1) });
+        *is_server = true;
+        self.map_mode(Mode::into_queue)
+    }
+
     #[cfg(any(feature = "grpc", feature = "serde"))]
     pub(crate) fn queue_mut(&mut self) -> &mut Option<QueueLimits> {
         &mut self.settings.own.queue
@@ -155,19 +169,43 @@ impl<M, C, H> Builder<M, C, H> {
 /// Only queue mode sees a request before it waits, so call [`queue`](Self::queue) first.
 impl<I, C, H> Builder<Queue<I>, C, H> {
     queue_methods!(C, H);
+
+    /// Reads each request's cost, for the shares of [`fair_by`](Self::fair_by). A request takes one
+    /// slot whatever it costs.
+    pub fn cost<Req>(
+        self,
+        cost: impl Fn(&Req) -> u64 + Send + Sync + 'static,
+    ) -> Builder<Queue<Inspect<Req>>, C, H>
+    where
+        I: Inspector<Req>,
+    {
+        self.map_mode(|mode| Queue(mode.0.to_inspect().and_cost(cost)))
+    }
 }
 
 impl Settings {
     fn check(self) -> Result<policy::Settings, InvalidSetting> {
-        let Self { algorithm, initial, min, max, queue, wall_time } = self;
+        let Self { algorithm, initial, min, max, is_server, queue, wall_time } = self;
         let prototype = algorithm();
         prototype.validate()?;
-        let bounds = Bounds::new(min, max.unwrap_or_else(|| prototype.default_max_limit()))?;
+        let own = (prototype.default_initial_limit(), prototype.default_max_limit());
+        // An algorithm that starts at its maximum, as `Fixed` does, has been told its limit.
+        let (usual_initial, usual) = match own {
+            (initial, max) if is_server && initial < max => (server::INITIAL_LIMIT, server::BOUNDS),
+            (initial, max) => (initial, Bounds { min: 1, max }),
+        };
+        let max = max.unwrap_or(usual.max);
+        let min = min.unwrap_or(usual.min.min(max).min(initial.unwrap_or(max)).max(1));
+        let bounds = Bounds::new(min, max)?;
         if let Some(initial) = initial {
             let range = format_args!("from the minimum, {min}, to the maximum, {}", bounds.max);
             require((min..=bounds.max).contains(&initial), "initial_concurrency", initial, range)?;
         }
-        let initial = initial.unwrap_or_else(|| prototype.default_initial_limit());
+        let initial = initial.unwrap_or(usual_initial);
+        let algorithm = match is_server {
+            true => Arc::new(move || Box::new(ServerAlgorithm::new(algorithm())) as _),
+            false => algorithm,
+        };
         Ok(policy::Settings {
             wall_origin: wall_origin(wall_time)?,
             algorithm,

@@ -68,6 +68,13 @@ impl Control {
         }
     }
 
+    /// Clears what an algorithm has set, for a new one. A pause is the backend's wish, and stays.
+    pub(super) fn restart(&mut self, limit: usize) {
+        self.set_limit(limit, Reason::Initial);
+        self.set_spacing(Duration::ZERO, Reason::Initial);
+        (self.evidence, self.timer, self.skip) = (None, NEVER, 0);
+    }
+
     /// The time since the layer was built. It never goes back.
     pub fn now(&self) -> Duration {
         self.now

@@ -4,8 +4,8 @@ use std::{sync::Arc, time::Duration};
 
 use super::{Evidence, Reason, control::Bounds, policy::ConcurrencyPolicy};
 use crate::{
-    InvalidSetting,
-    admission::{Limiter, Limiters, QueueLimits, snapshot_methods},
+    InvalidSetting, Observation, Priority,
+    admission::{Limit, Limiter, Limiters, QueueLimits, handle_methods},
     macros::debug_fields,
 };
 
@@ -38,14 +38,26 @@ pub struct Snapshot {
     pub spacing: Duration,
     /// What is left of a pause that the backend asked for.
     pub paused_for: Duration,
+    /// Whether the builder's `adaptive_lifo` is on.
+    pub adaptive_lifo: bool,
+    /// What the limit would have done since it began to only observe. `None` while it is enforced.
+    pub observed: Option<Observation>,
+    waiting_by_priority: [usize; Priority::ALL.len()],
+}
+
+impl Snapshot {
+    /// How many of the requests that wait have `priority`.
+    pub fn waiting_with(&self, priority: Priority) -> usize {
+        self.waiting_by_priority[priority as usize]
+    }
 }
 
 impl Handle {
-    snapshot_methods!(snapshot);
+    handle_methods!(snapshot);
 
     /// Changes `min_concurrency` and `max_concurrency_limit`, and moves the limit inside them.
     pub fn set_bounds(&self, min: usize, max: usize) -> Result<(), InvalidSetting> {
-        self.limiters.reconfigure(|settings| {
+        self.limiters.reconfigure(|settings, _| {
             settings.bounds = Bounds::new(min, max)?;
             Ok(())
         })
@@ -55,7 +67,7 @@ impl Handle {
     ///
     /// Requests that already wait keep their place, and at least the time that they were given.
     pub fn set_queue(&self, capacity: usize, max_wait: Duration) -> Result<(), InvalidSetting> {
-        self.limiters.reconfigure(|settings| {
+        self.limiters.reconfigure(|settings, _| {
             let queue = settings.queue.as_mut().ok_or_else(|| {
                 InvalidSetting::new("queue", (capacity, max_wait), "unset in back-pressure mode")
             })?;
@@ -66,8 +78,11 @@ impl Handle {
 }
 
 fn snapshot(limiter: &Limiter<ConcurrencyPolicy>) -> Snapshot {
-    let queue = &mut limiter.lock().queue;
+    let state = &mut *limiter.lock();
+    let (queue, adaptive_lifo) = (&mut state.queue, state.current.rules.options.adaptive_lifo);
     let (now, waiting) = (queue.now(), queue.waiting());
+    let (observed, waiting_by_priority) =
+        (queue.policy().observation(), queue.waiting_by_priority());
     let ConcurrencyPolicy { control, in_flight, .. } = queue.policy();
     Snapshot {
         limit: control.limit(),
@@ -77,5 +92,8 @@ fn snapshot(limiter: &Limiter<ConcurrencyPolicy>) -> Snapshot {
         evidence: control.evidence,
         spacing: control.spacing(),
         paused_for: control.paused_until.saturating_sub(now),
+        adaptive_lifo,
+        observed,
+        waiting_by_priority,
     }
 }

@@ -30,6 +30,7 @@ mod handle;
 mod layer;
 mod policy;
 mod reason;
+mod server;
 mod service;
 mod slot;
 mod telemetry;

@@ -14,7 +14,10 @@ use super::{
 };
 use crate::{
     Outcome,
-    admission::{ClockUse, Demand, Kind, Limit, NextSlot, Policy, QueueLimits, Setup},
+    admission::{
+        ClockUse, Demand, Forecast, Kind, Limit, NextSlot, Observation, Policy, QueueLimits,
+        Request, Rules, Setup,
+    },
     clock::NEVER,
 };
 
@@ -40,6 +43,9 @@ pub(crate) struct ConcurrencyPolicy {
     upstream_backlog: usize,
     /// When the latest spaced request was due.
     last_start: Duration,
+    /// Timed requests before this one were started by an earlier algorithm.
+    first_sequence: u64,
+    observation: Option<Observation>,
     reported: Reported,
 }
 
@@ -69,6 +75,7 @@ impl ConcurrencyPolicy {
         }
         let Self { control, algorithm, reported, .. } = self;
         match event {
+            _ if timing.is_timed() && timing.sequence < self.first_sequence => {}
             Event::FirstData => algorithm.on_first_data(&timing.sample(now, None), control),
             Event::Finish(outcome) => {
                 let sample = timing.sample(now, outcome);
@@ -170,7 +177,7 @@ impl Policy for ConcurrencyPolicy {
     #[inline]
     fn clock_use(&self, last_seen: Duration) -> ClockUse {
         match self.control.skip {
-            _ if self.is_paced(last_seen) => ClockUse::Always,
+            _ if self.is_paced(last_seen) || self.observation.is_some() => ClockUse::Always,
             0 => ClockUse::ToCharge,
             _ => ClockUse::Never,
         }
@@ -204,6 +211,8 @@ impl Limit for ConcurrencyPolicy {
             control: Control::new(settings.initial, settings.bounds, settings.wall_origin),
             algorithm: (settings.algorithm)(),
             last_start: Duration::ZERO,
+            first_sequence: 0,
+            observation: None,
             reported: Reported::new(setup.telemetry.clone()),
         }
     }
@@ -216,5 +225,34 @@ impl Limit for ConcurrencyPolicy {
         self.control.bounds = new.bounds;
         self.control.set_limit(self.control.limit(), Reason::Bounds);
         self.reported.catch_up(&mut self.control);
+    }
+
+    fn start_observing(&mut self, _settings: &Settings) {
+        self.observation = Some(Observation::default());
+    }
+
+    /// The algorithm took its cuts to be obeyed, so what it concluded from them is void. A new one
+    /// starts from the old limit, or from the initial one if that is higher.
+    fn stop_observing(&mut self, _now: Duration, settings: &Settings) {
+        (self.algorithm, self.observation) = ((settings.algorithm)(), None);
+        self.first_sequence = self.control.started;
+        self.control.restart(self.control.limit().max(settings.initial));
+        self.reported.catch_up(&mut self.control);
+    }
+
+    /// Those in flight above the limit stand for those who would be waiting.
+    fn observe(&mut self, now: Duration, request: Request, rules: &Rules) -> Forecast {
+        let excess = self.in_flight.saturating_sub(self.control.limit());
+        if self.next_slot(now, Demand::NONE) != NextSlot::Now {
+            self.tick(now, excess + 1);
+        }
+        let forecast =
+            Forecast::new(now, self.next_slot(now, Demand::NONE), excess, request, rules);
+        self.observation.get_or_insert_default().count(forecast);
+        forecast
+    }
+
+    fn observation(&self) -> Option<Observation> {
+        self.observation
     }
 }

@@ -36,6 +36,10 @@ impl Pass for Slot {
     fn new(limiter: LimiterRef<ConcurrencyPolicy>, timing: Timing) -> Self {
         Self { limiter, timing, is_reported: false, is_held: true }
     }
+
+    fn uncharged(limiter: LimiterRef<ConcurrencyPolicy>) -> Self {
+        Self { limiter, timing: Timing::UNTIMED, is_reported: true, is_held: false }
+    }
 }
 
 impl Slot {

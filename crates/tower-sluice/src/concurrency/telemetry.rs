@@ -7,7 +7,7 @@ use metrics::{Counter, Gauge, Histogram, Unit};
 use super::{Control, Reason, Round, Sample};
 use crate::{
     Outcome,
-    admission::{LayerMetrics, MetricNames, Telemetry},
+    admission::{LayerMetrics, MetricNames, Telemetry, metric_names},
     sync::Mutex,
     telemetry::Identity,
 };
@@ -27,13 +27,7 @@ pub(crate) struct Metrics {
 }
 
 impl LayerMetrics for Metrics {
-    const NAMES: MetricNames = MetricNames {
-        depth: "adaptive_concurrency_queue_depth",
-        wait: "adaptive_concurrency_wait_seconds",
-        released: "adaptive_concurrency_released_total",
-        rejected: "adaptive_concurrency_rejected_total",
-        over_limit: "adaptive_concurrency_over_limit_total",
-    };
+    const NAMES: MetricNames = metric_names!("adaptive_concurrency");
 
     fn register(id: &Identity) -> Self {
         let seconds = |name, help| id.histogram(name, Unit::Seconds, help);

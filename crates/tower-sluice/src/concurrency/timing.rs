@@ -8,7 +8,7 @@ use crate::{Outcome, clock::Stamp};
 /// The events of a request. One that has not happened is at [`Stamp::NEVER`].
 #[derive(Clone, Copy)]
 pub(crate) struct Timing {
-    sequence: u64,
+    pub(super) sequence: u64,
     in_flight: usize,
     started_at: Stamp,
     /// Only a success is noted here. Any other response ends the timing.

@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::{apply_common, read::table, scalar::words, set};
+use super::{apply_common, apply_limiter, read::table, scalar::words, set};
 use crate::{
     InvalidSetting,
     concurrency::{Aimd, Auto, Builder, Fixed},
@@ -66,6 +66,14 @@ table! {
         pub key_idle_timeout: Duration,
         /// Whether keys are metric labels.
         pub label_keys: bool,
+        /// The weights of tenants, by name.
+        pub tenant_weights: BTreeMap<String, f64>,
+        /// Whether tenants are metric labels.
+        pub label_tenants: bool,
+        /// In queue mode: whether a queue that stands serves its newest first.
+        pub adaptive_lifo: bool,
+        /// Whether the limit only shows what it would do.
+        pub observe_only: bool,
     }
 }
 
@@ -97,6 +105,7 @@ impl<M, C, H> Builder<M, C, H> {
         config: &AdaptiveConcurrencyLimitConfig,
     ) -> Result<Self, InvalidSetting> {
         apply_common!(self, config);
+        apply_limiter!(self, config);
         self = match config.algorithm_kind()? {
             None => self,
             Some(AlgorithmKind::Auto) => {
@@ -125,7 +134,6 @@ impl<M, C, H> Builder<M, C, H> {
         }
         self = set(self, config.initial_concurrency, Self::initial_concurrency);
         self = set(self, config.min_concurrency, Self::min_concurrency);
-        self = set(self, config.max_concurrency_limit, Self::max_concurrency_limit);
-        Ok(set(self, config.grace, Self::grace))
+        Ok(set(self, config.max_concurrency_limit, Self::max_concurrency_limit))
     }
 }

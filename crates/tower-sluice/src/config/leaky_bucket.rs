@@ -2,7 +2,7 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::{apply_common, read::table, set};
+use super::{apply_common, apply_limiter, read::table, set};
 use crate::{
     InvalidSetting,
     leaky_bucket::{Builder, Rate},
@@ -38,6 +38,14 @@ table! {
         pub key_idle_timeout: Duration,
         /// Whether keys are metric labels.
         pub label_keys: bool,
+        /// The weights of tenants, by name.
+        pub tenant_weights: BTreeMap<String, f64>,
+        /// Whether tenants are metric labels.
+        pub label_tenants: bool,
+        /// In queue mode: whether a queue that stands serves its newest first.
+        pub adaptive_lifo: bool,
+        /// Whether the limit only shows what it would do.
+        pub observe_only: bool,
     }
 }
 
@@ -45,6 +53,7 @@ impl<M, C> Builder<M, C> {
     /// Applies what `config` sets. If it has any rate, its rates replace the builder's.
     pub fn config(mut self, config: &LeakyBucketConfig) -> Result<Self, InvalidSetting> {
         apply_common!(self, config);
+        apply_limiter!(self, config);
         let by_request =
             config.request_rate.map(|rate| Rate::requests(rate.quota(), rate.period()));
         let more = config.rates.iter().flatten().copied();
@@ -56,7 +65,6 @@ impl<M, C> Builder<M, C> {
         settings.capacity = config.capacity.or(settings.capacity);
         settings.max_wait = config.max_wait.or(settings.max_wait);
         self = set(self, config.allowance, Self::allowance);
-        self = set(self, config.grace, Self::grace);
         Ok(set(self, config.max_pause, Self::max_pause))
     }
 }

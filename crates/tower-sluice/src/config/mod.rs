@@ -42,6 +42,21 @@ macro_rules! apply_common {
 }
 use apply_common;
 
+/// Applies the settings that both limiters have.
+macro_rules! apply_limiter {
+    ($builder:ident, $config:ident) => {
+        $builder = set($builder, $config.grace, Self::grace);
+        $builder = set($builder, $config.label_tenants, Self::label_tenants);
+        for (tenant, &weight) in $config.tenant_weights.iter().flatten() {
+            $builder = $builder.tenant_weight(tenant, weight);
+        }
+        let options = $builder.options_mut();
+        options.adaptive_lifo = $config.adaptive_lifo.unwrap_or(options.adaptive_lifo);
+        options.observe_only = $config.observe_only.unwrap_or(options.observe_only);
+    };
+}
+use apply_limiter;
+
 /// Calls a builder's `method` if there is a `value` for it.
 fn set<B, T>(builder: B, value: Option<T>, method: impl FnOnce(B, T) -> B) -> B {
     match value {

@@ -50,8 +50,8 @@ impl<T: Setting> Setting for Vec<T> {
     }
 }
 
-impl Setting for BTreeMap<String, String> {
-    const ALLOWED: &'static str = "a table of texts";
+impl<T: Setting> Setting for BTreeMap<String, T> {
+    const ALLOWED: &'static str = "a table of names and values";
 
     fn from_table<'de, A: MapAccess<'de>>(_: &str, mut table: A) -> Result<Self, A::Error> {
         let mut map = Self::new();

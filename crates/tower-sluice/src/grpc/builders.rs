@@ -4,7 +4,10 @@ use std::time::Duration;
 
 use super::{GrpcClassifier, GrpcRequest, timeout::with_timeout};
 use crate::{
-    Inspect, Inspector, Mode, Queue, admission::QueueLimits, concurrency, http::BodyHold,
+    Inspect, Inspector, Mode, Queue,
+    admission::QueueLimits,
+    concurrency,
+    http::{BodyHold, ServerClassifier},
     leaky_bucket, warmup,
 };
 
@@ -28,6 +31,19 @@ impl<M, C, H> concurrency::Builder<M, C, H> {
         self.map_mode(|mode| Queue(with_timeout(mode.into_queue().0.to_inspect())))
             .map_hold(Into::into)
             .classifier(GrpcClassifier)
+    }
+
+    /// [`http_server`](Self::http_server), for tonic's `Server::layer`. Time in the queue also
+    /// counts against `grpc-timeout`, and tonic answers a refusal with `RESOURCE_EXHAUSTED`.
+    ///
+    /// A call has its slot until its response's headers, so a long stream doesn't keep one.
+    pub fn grpc_server(
+        self,
+    ) -> concurrency::Builder<Queue<Inspect<GrpcRequest>>, ServerClassifier, H>
+    where
+        M: Mode<Inspector: Inspector<GrpcRequest>>,
+    {
+        self.http_server().map_mode(|mode| Queue(with_timeout(mode.0.to_inspect())))
     }
 }
 

@@ -1,12 +1,34 @@
 //! `.http()` on the builders.
 
-use super::HttpClassifier;
-use crate::{concurrency, leaky_bucket, warmup};
+use super::{HttpClassifier, ServerClassifier};
+use crate::{Mode, Queue, concurrency, leaky_bucket, warmup};
 
 impl<M, C, H> concurrency::Builder<M, C, H> {
     /// Classifies HTTP responses and errors, with an [`HttpClassifier`].
+    ///
+    /// This is for a client. In front of your own handlers, use [`http_server`](Self::http_server).
     pub fn http(self) -> concurrency::Builder<M, HttpClassifier, H> {
         self.classifier(HttpClassifier)
+    }
+
+    /// Sets up a limit that is safe in front of a server's own handlers. It goes by the time that
+    /// they take, and [never by what they answer](ServerClassifier).
+    ///
+    /// It switches to queue mode, and changes these defaults. What you set, before or after, holds.
+    ///
+    /// | Setting | Default |
+    /// |---|---|
+    /// | [`initial_concurrency`](Self::initial_concurrency) | 128 |
+    /// | [`min_concurrency`](Self::min_concurrency) | 16 |
+    /// | [`max_concurrency_limit`](Self::max_concurrency_limit) | 10,000 |
+    /// | [`queue`](Self::queue) | 10,000 requests, for 1 s each |
+    ///
+    /// Put a [`RejectionResponseLayer`](super::RejectionResponseLayer) outside it.
+    pub fn http_server(self) -> concurrency::Builder<Queue<M::Inspector>, ServerClassifier, H>
+    where
+        M: Mode,
+    {
+        self.with_server_defaults().classifier(ServerClassifier)
     }
 }
 

@@ -4,7 +4,7 @@ use std::{any::Any, error::Error, io};
 
 use http::{HeaderMap, Response, StatusCode};
 
-use super::retry_after;
+use super::{retry_after, server::is_timeout};
 use crate::{
     Classify, Outcome,
     error::{as_error, causes},
@@ -88,9 +88,6 @@ fn signals_overload(error: &(dyn Error + 'static)) -> bool {
                 | BrokenPipe
                 | UnexpectedEof
         ),
-        None => {
-            error.is::<tower::timeout::error::Elapsed>()
-                || error.is::<tokio::time::error::Elapsed>()
-        }
+        None => is_timeout(error),
     }
 }

@@ -13,6 +13,7 @@ use pin_project_lite::pin_project;
 use tower_layer::Layer;
 use tower_service::Service;
 
+use super::rate_limit_headers::whole_seconds;
 use crate::{
     BoxError, RejectReason, Rejected,
     macros::{debug_fields, inner_accessors},
@@ -28,7 +29,8 @@ use crate::{
 /// | anything else | 500, and the error is logged |
 ///
 /// Refusals have a `Retry-After`, in whole seconds rounded up, unless no retry could succeed.
-/// The body is empty, and the `Rejected` is in the response's extensions.
+/// The body is empty unless you [give one](Self::body), and the `Rejected` is in the response's
+/// extensions. [`rate_limit_headers`](Self::rate_limit_headers) tells clients what they have left.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct RejectionResponseLayer;
@@ -112,36 +114,55 @@ where
     type Output = Result<Response<B>, Infallible>;
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        self.poll_with(cx, |_| Response::default()).map(Ok)
+    }
+}
+
+impl<F, B, E> RejectionResponseFuture<F>
+where
+    F: Future<Output = Result<Response<B>, E>>,
+    B: Default,
+    E: Into<BoxError>,
+{
+    /// `respond` makes the body and headers of a refusal.
+    pub(super) fn poll_with(
+        self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        respond: impl FnOnce(&Rejected) -> Response<B>,
+    ) -> Poll<Response<B>> {
         let this = self.project();
         let result = match this.future.as_pin_mut() {
             Some(future) => ready!(future.poll(cx)).map_err(Into::into),
             None => Err(this.failure.take().expect("polled after completion")),
         };
-        Poll::Ready(Ok(result.unwrap_or_else(respond_to)))
+        Poll::Ready(result.unwrap_or_else(|error| match Rejected::find(&*error) {
+            Some(rejected) => as_refusal(respond(rejected), rejected),
+            None => failure(&error),
+        }))
     }
 }
 
-fn respond_to<B: Default>(error: BoxError) -> Response<B> {
+fn as_refusal<B>(mut response: Response<B>, rejected: &Rejected) -> Response<B> {
+    if rejected.reason() != RejectReason::CostTooHigh {
+        let seconds = whole_seconds(rejected.retry_after().unwrap_or_default());
+        response.headers_mut().insert(RETRY_AFTER, seconds.into());
+    }
+    response.extensions_mut().insert(rejected.clone());
+    *response.status_mut() = if rejected.is_rate_limit() {
+        StatusCode::TOO_MANY_REQUESTS
+    } else {
+        StatusCode::SERVICE_UNAVAILABLE
+    };
+    response
+}
+
+fn failure<B: Default>(error: &BoxError) -> Response<B> {
     let mut response = Response::<B>::default();
-    *response.status_mut() = match Rejected::find(&*error) {
-        Some(rejected) => {
-            if rejected.reason() != RejectReason::CostTooHigh {
-                let delay = rejected.retry_after().unwrap_or_default();
-                let seconds = delay.as_secs().saturating_add((delay.subsec_nanos() > 0).into());
-                response.headers_mut().insert(RETRY_AFTER, seconds.max(1).into());
-            }
-            response.extensions_mut().insert(rejected.clone());
-            if rejected.is_rate_limit() {
-                StatusCode::TOO_MANY_REQUESTS
-            } else {
-                StatusCode::SERVICE_UNAVAILABLE
-            }
-        }
-        None if error.is::<tower::timeout::error::Elapsed>() => StatusCode::SERVICE_UNAVAILABLE,
-        None => {
-            tracing::error!(%error, "answering an error that is not a refusal with 500");
-            StatusCode::INTERNAL_SERVER_ERROR
-        }
+    *response.status_mut() = if error.is::<tower::timeout::error::Elapsed>() {
+        StatusCode::SERVICE_UNAVAILABLE
+    } else {
+        tracing::error!(%error, "answering an error that is not a refusal with 500");
+        StatusCode::INTERNAL_SERVER_ERROR
     };
     response
 }

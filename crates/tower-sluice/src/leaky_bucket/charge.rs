@@ -22,6 +22,10 @@ impl Pass for Charge {
     fn new(limiter: LimiterRef<RatePolicy>, receipt: Receipt) -> Self {
         Self { limiter, receipt }
     }
+
+    fn uncharged(limiter: LimiterRef<RatePolicy>) -> Self {
+        Self { limiter, receipt: Receipt::EXEMPT }
+    }
 }
 
 impl Limiter<RatePolicy> {
@@ -46,7 +50,9 @@ impl Charge {
 
     #[inline(always)]
     pub(crate) fn finish(self, outcome: Outcome) {
-        if let Outcome::Overload { retry_after: Some(delay) } = outcome {
+        if let Outcome::Overload { retry_after: Some(delay) } = outcome
+            && !self.receipt.is_exempt()
+        {
             self.pause(delay);
         }
     }

@@ -4,8 +4,8 @@ use std::{fmt::Display, sync::Arc, time::Duration};
 
 use super::{Rate, policy::RatePolicy, settings::Settings};
 use crate::{
-    InvalidSetting,
-    admission::{Limiter, Limiters, snapshot_methods},
+    InvalidSetting, Observation, Priority,
+    admission::{Limit, Limiter, Limiters, handle_methods},
     macros::debug_fields,
 };
 
@@ -34,10 +34,22 @@ pub struct Snapshot {
     pub max_wait: Option<Duration>,
     /// What is left of a pause that the backend asked for.
     pub paused_for: Duration,
+    /// Whether the builder's `adaptive_lifo` is on.
+    pub adaptive_lifo: bool,
+    /// What the limit would have done since it began to only observe. `None` while it is enforced.
+    pub observed: Option<Observation>,
+    waiting_by_priority: [usize; Priority::ALL.len()],
+}
+
+impl Snapshot {
+    /// How many of the requests that wait have `priority`.
+    pub fn waiting_with(&self, priority: Priority) -> usize {
+        self.waiting_by_priority[priority as usize]
+    }
 }
 
 impl Handle {
-    snapshot_methods!(snapshot);
+    handle_methods!(snapshot);
 
     /// Replaces all rates by `quota` per `period`. Those who wait drain at the new rate.
     pub fn set_rate(&self, quota: u64, period: Duration) -> Result<(), InvalidSetting> {
@@ -74,7 +86,7 @@ impl Handle {
     }
 
     fn change(&self, change: impl FnOnce(&mut Settings)) -> Result<(), InvalidSetting> {
-        self.limiters.reconfigure(|settings| {
+        self.limiters.reconfigure(|settings, _| {
             change(settings);
             settings.validate()
         })
@@ -90,5 +102,8 @@ fn snapshot(limiter: &Limiter<RatePolicy>) -> Snapshot {
         capacity: limits.map(|limits| limits.capacity),
         max_wait: limits.map(|limits| limits.max_wait),
         paused_for: state.queue.policy().paused_until().saturating_sub(state.queue.now()),
+        adaptive_lifo: state.current.rules.options.adaptive_lifo,
+        observed: state.queue.policy().observation(),
+        waiting_by_priority: state.queue.waiting_by_priority(),
     }
 }

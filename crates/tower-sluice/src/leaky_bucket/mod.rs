@@ -30,16 +30,21 @@ mod charge;
 mod future;
 mod handle;
 mod layer;
+#[cfg(feature = "http")]
+mod meter;
 mod pacer;
 mod policy;
 mod rate;
 mod schedule;
 mod service;
 mod settings;
+mod shadow;
 pub mod source;
 mod telemetry;
 
 pub(crate) use self::charge::Charge;
+#[cfg(feature = "http")]
+pub(crate) use self::meter::{Meter, Remaining};
 pub use self::{
     builder::Builder,
     future::{QueueFuture, ResponseFuture},

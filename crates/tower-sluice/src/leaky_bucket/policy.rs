@@ -1,9 +1,15 @@
 //! The shell around a schedule.
 
-use std::{num::NonZeroU64, time::Duration};
+use std::{mem, num::NonZeroU64, time::Duration};
 
-use super::{pacer::Pacer, schedule::Schedule, settings::Settings, source, telemetry::Metrics};
-use crate::admission::{Demand, Kind, Limit, NextSlot, Policy, QueueLimits, Setup};
+use super::{
+    pacer::Pacer, schedule::Schedule, settings::Settings, shadow::Shadow, source,
+    telemetry::Metrics,
+};
+use crate::admission::{
+    Demand, Forecast, Kind, Limit, NextSlot, Observation, Policy, QueueLimits, Request, Rules,
+    Setup,
+};
 
 enum Slots {
     /// Inline, since it is all that most keys ever hold.
@@ -12,6 +18,23 @@ enum Slots {
         schedule: Box<dyn Schedule>,
         paused_until: Duration,
     },
+    /// The real slots are set aside while the layer only observes.
+    Observed(Box<(Shadow, Slots)>),
+}
+
+impl Slots {
+    fn schedule(&mut self) -> &mut dyn Schedule {
+        match self {
+            Self::Own(pacer) => pacer,
+            Self::Sourced { schedule, .. } => schedule.as_mut(),
+            Self::Observed(both) => &mut both.0.pacer,
+        }
+    }
+
+    /// Moves the slots out, for the caller to put others in their place.
+    fn take(&mut self) -> Self {
+        mem::replace(self, Self::Own(Pacer::unchecked(&[], Duration::ZERO)))
+    }
 }
 
 pub(crate) struct RatePolicy {
@@ -27,18 +50,25 @@ pub(crate) struct Receipt {
     number: NonZeroU64,
 }
 
+impl Receipt {
+    /// That of a request which was not charged.
+    pub(super) const EXEMPT: Self = Self { cost: 0, number: NonZeroU64::MAX };
+
+    pub(super) fn is_exempt(self) -> bool {
+        self.number == Self::EXEMPT.number
+    }
+}
+
 impl RatePolicy {
     pub(super) fn schedule(&mut self) -> &mut dyn Schedule {
-        match &mut self.slots {
-            Slots::Own(pacer) => pacer,
-            Slots::Sourced { schedule, .. } => schedule.as_mut(),
-        }
+        self.slots.schedule()
     }
 
     pub(super) fn paused_until(&self) -> Duration {
         match &self.slots {
             Slots::Own(pacer) => pacer.paused_until(),
             Slots::Sourced { paused_until, .. } => *paused_until,
+            Slots::Observed(both) => both.0.pacer.paused_until(),
         }
     }
 
@@ -65,6 +95,7 @@ impl Policy for RatePolicy {
                 NextSlot::At(time) => NextSlot::at(time, now),
                 slot => slot,
             },
+            Slots::Observed(both) => both.0.pacer.next_slot(now, ahead),
         }
     }
 
@@ -73,6 +104,7 @@ impl Policy for RatePolicy {
         match &mut self.slots {
             Slots::Own(pacer) => pacer.charge(now, cost),
             Slots::Sourced { schedule, .. } => schedule.charge(now, cost),
+            Slots::Observed(_) => {}
         }
         let number = self.next_number;
         self.next_number = number.saturating_add(1);
@@ -127,7 +159,37 @@ impl Limit for RatePolicy {
     fn reconfigure(&mut self, now: Duration, old: &Settings, new: &Settings) {
         if old.rates != new.rates {
             self.schedule().set_rates(now, &new.rates);
+            if let Slots::Observed(both) = &mut self.slots {
+                both.1.schedule().set_rates(now, &new.rates);
+            }
         }
+    }
+
+    fn start_observing(&mut self, settings: &Settings) {
+        let mut pacer = Pacer::unchecked(&settings.rates, settings.allowance);
+        pacer.pause(self.paused_until());
+        self.slots = Slots::Observed(Box::new((Shadow::new(pacer), self.slots.take())));
+    }
+
+    fn stop_observing(&mut self, now: Duration, _settings: &Settings) {
+        let paused_until = self.paused_until();
+        self.slots = match self.slots.take() {
+            Slots::Observed(both) => both.1,
+            real => real,
+        };
+        if paused_until > now {
+            self.hold_until(paused_until);
+        }
+    }
+
+    fn observe(&mut self, now: Duration, request: Request, rules: &Rules) -> Forecast {
+        let Slots::Observed(both) = &mut self.slots else { unreachable!("it is observing") };
+        both.0.observe(now, request, rules)
+    }
+
+    fn observation(&self) -> Option<Observation> {
+        let Slots::Observed(both) = &self.slots else { return None };
+        Some(both.0.observation)
     }
 
     /// A fleet takes each change for news, so a late one could undo a newer one from elsewhere.

@@ -56,7 +56,7 @@ impl Rate {
     }
 
     /// How many whole units fit in `span`.
-    pub(super) fn units_in(self, span: Duration) -> usize {
+    pub(crate) fn units_in(self, span: Duration) -> usize {
         let units = span.as_nanos().saturating_mul(self.quota.into()) / self.period.as_nanos();
         usize::try_from(units).unwrap_or(usize::MAX)
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use metrics::Counter;
 
 use crate::{
-    admission::{LayerMetrics, MetricNames},
+    admission::{LayerMetrics, MetricNames, metric_names},
     telemetry::Identity,
 };
 
@@ -14,13 +14,7 @@ pub(crate) struct Metrics {
 }
 
 impl LayerMetrics for Metrics {
-    const NAMES: MetricNames = MetricNames {
-        depth: "leaky_bucket_queue_depth",
-        wait: "leaky_bucket_wait_seconds",
-        released: "leaky_bucket_released_total",
-        rejected: "leaky_bucket_rejected_total",
-        over_limit: "leaky_bucket_over_limit_total",
-    };
+    const NAMES: MetricNames = metric_names!("leaky_bucket");
 
     fn register(identity: &Identity) -> Self {
         let help = "Pauses that the backend asked for";

@@ -5,8 +5,6 @@ use std::sync::{
     atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use tokio::time::Instant;
-
 use crate::admission::{Route, Terms};
 
 #[derive(Clone, Debug)]
@@ -20,9 +18,9 @@ impl Backlog {
         Self { route: Route::unique(), count: Arc::default() }
     }
 
-    /// The terms of a request that has not had to wait.
-    pub(super) fn terms(&self, deadline: Option<Instant>, inner_route: Route) -> Terms {
-        Terms { deadline, backlog: 0, stack_route: self.route, inner_route }
+    /// The terms of a request to this stack, from those that it would have `alone`.
+    pub(super) fn terms(&self, alone: Terms, inner_route: Route) -> Terms {
+        Terms { stack_route: self.route, inner_route, ..alone }
     }
 
     pub(super) fn join(&self, terms: Terms) -> InBacklog {

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     Rejected,
-    admission::{Destination, Failure, InnerFailed, Route, Terms},
+    admission::{Destination, Failure, InnerFailed, Route},
 };
 
 /// Waits until `limits` admit `request`. A single layer has no `backlog` but its own queue.
@@ -22,9 +22,7 @@ pub(crate) fn admit<L: Reader<Req>, Req>(
 ) -> impl Future<Output = Result<L::Entries, Rejected>> + use<L, Req> {
     let mut reading = Reading::start();
     let mut entries = limits.read(request, &mut reading);
-    let (deadline, direct) = (reading.deadline, Route::DIRECT);
-    let alone = Terms { deadline, backlog: 0, stack_route: direct, inner_route: direct };
-    let terms = backlog.map_or(alone, |it| it.terms(deadline, direct));
+    let terms = backlog.map_or(reading.terms(), |it| it.terms(reading.terms(), Route::DIRECT));
     let is_admitted = chain(&mut entries).try_admit(reading.now, terms);
     let place = backlog.filter(|_| !is_admitted).map(|it| it.join(terms));
     async move {

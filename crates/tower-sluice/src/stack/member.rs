@@ -6,7 +6,8 @@ use tokio::time::Instant;
 
 use crate::{
     AdaptiveConcurrencyLimitLayer, Classify, Inspect, Inspector, LeakyBucketLayer, Mode,
-    admission::{Chain, Stage},
+    admission::{Chain, Classes, Route, Stage, Terms},
+    class::Class,
     concurrency::{Hold, Slot},
     leaky_bucket::Charge,
     macros::debug_fields,
@@ -32,7 +33,7 @@ pub trait Stackable: Sealed + Clone {
 /// Layers that can read requests of type `Req`.
 #[diagnostic::on_unimplemented(
     message = "a layer in this stack reads a different type of request than `{Req}`",
-    note = "the builders' `cost`, `key` and `deadline` must all take `&{Req}`"
+    note = "the builders' closures, such as `cost`, `key` and `fair_by`, must all take `&{Req}`"
 )]
 pub trait Reader<Req>: Stackable {
     fn read(&self, request: &Req, reading: &mut Reading<Req>) -> Self::Entries;
@@ -42,7 +43,9 @@ pub trait Reader<Req>: Stackable {
 pub struct Reading<Req> {
     pub(crate) now: Instant,
     /// The earliest.
-    pub(crate) deadline: Option<Instant>,
+    deadline: Option<Instant>,
+    /// The tenant and the priority, each from the first layer that reads one.
+    class: Class,
     shorten: Option<ShortenTimeout<Req>>,
 }
 
@@ -50,7 +53,13 @@ debug_fields!(Reading<Req> {});
 
 impl<Req> Reading<Req> {
     pub(crate) fn start() -> Self {
-        Self { now: Instant::now(), deadline: None, shorten: None }
+        Self { now: Instant::now(), deadline: None, class: Class::NONE, shorten: None }
+    }
+
+    /// The request's terms if nothing comes after the layers, and nobody else waits.
+    pub(super) fn terms(&self) -> Terms {
+        let (deadline, class, route) = (self.deadline, self.class, Route::DIRECT);
+        Terms { deadline, class, backlog: 0, stack_route: route, inner_route: route }
     }
 
     /// Takes the wait off the request's timeout: once, however many layers read that.
@@ -61,10 +70,11 @@ impl<Req> Reading<Req> {
         }
     }
 
-    fn add(&mut self, inspect: Option<&Inspect<Req>>, request: &Req) {
-        let deadline = inspect.and_then(|it| it.deadline(request));
-        self.deadline = self.deadline.into_iter().chain(deadline).min();
-        self.shorten = self.shorten.or(inspect.and_then(Inspect::shorten_timeout));
+    fn add(&mut self, inspect: Option<&Inspect<Req>>, request: &Req, classes: &Classes) {
+        let Some(inspect) = inspect else { return };
+        self.deadline = self.deadline.into_iter().chain(inspect.deadline(request)).min();
+        self.class = self.class.or(classes.of_request(inspect, request));
+        self.shorten = self.shorten.or(inspect.shorten_timeout());
     }
 }
 
@@ -118,7 +128,7 @@ impl<M: Mode<Inspector: Inspector<Req>> + Clone, C: Clone, Req> Reader<Req>
 {
     fn read(&self, request: &Req, reading: &mut Reading<Req>) -> BucketEntry<C> {
         let inspect = self.mode.inspector().get();
-        reading.add(inspect, request);
+        reading.add(inspect, request, self.handle.limiters.classes());
         let stage = Stage::new(&self.handle.limiters, inspect, request, reading.now);
         BucketEntry { stage, classifier: self.classifier.clone() }
     }
@@ -165,7 +175,7 @@ where
 {
     fn read(&self, request: &Req, reading: &mut Reading<Req>) -> ConcurrencyEntry<C, H> {
         let inspect = self.mode.inspector().get();
-        reading.add(inspect, request);
+        reading.add(inspect, request, self.handle.limiters.classes());
         let stage = Stage::new(&self.handle.limiters, inspect, request, reading.now);
         ConcurrencyEntry { stage, classifier: self.classifier.clone(), hold: self.hold.clone() }
     }

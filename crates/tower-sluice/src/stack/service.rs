@@ -78,7 +78,7 @@ where
     fn call(&mut self, request: Req) -> Self::Future {
         let mut reading = Reading::start();
         let mut entries = self.limits.read(&request, &mut reading);
-        let terms = self.backlog.terms(reading.deadline, self.route);
+        let terms = self.backlog.terms(reading.terms(), self.route);
         let (mut chain, readiness) = (chain(&mut entries), self.inner_readiness.take());
         if readiness == Some(Poll::Ready(())) && chain.try_admit(reading.now, terms) {
             let future = self.inner.call(request);

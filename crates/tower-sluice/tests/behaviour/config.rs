@@ -217,3 +217,28 @@ async fn a_vector_request_block_chooses_the_algorithm() {
         .build("sink", DefaultClassifier::default());
     assert_eq!(zero.unwrap_err().setting(), "rate_limit_num");
 }
+
+#[test]
+fn both_limiters_take_weights_and_their_modes_from_a_file() {
+    let text = "tenant_weights = { 'Acme-Corp' = 2.5, b = '0.5' }\nadaptive-lifo = true\nobserve_only = true";
+    let bucket = LeakyBucketLayer::builder().rate(1, HOUR).config(&read(text)).unwrap();
+    let limit =
+        AdaptiveConcurrencyLimitLayer::builder().queue(1, HOUR).config(&read(text)).unwrap();
+    let (bucket, limit) = (bucket.build().unwrap().handle(), limit.build().unwrap().handle());
+    let tenants = ["Acme-Corp", "acme_corp", "b"];
+    assert_eq!(tenants.map(|it| bucket.tenant_weight(it)), [2.5, 1.0, 0.5]);
+    assert_eq!(tenants.map(|it| limit.tenant_weight(it)), [2.5, 1.0, 0.5]);
+    assert!(bucket.snapshot().adaptive_lifo && bucket.snapshot().observed.is_some());
+    assert!(limit.snapshot().adaptive_lifo && limit.snapshot().observed.is_some());
+
+    assert_refused::<LeakyBucketConfig>("tenant_weights = { a = 'lots' }", &["lots"]);
+    let zero = LeakyBucketLayer::builder().rate(1, HOUR).config(&read("tenant_weights.a = 0"));
+    assert_eq!(zero.unwrap().build().unwrap_err().setting(), "tenant_weights");
+}
+
+#[test]
+fn a_tenant_that_is_a_number_needs_no_quotes_in_yaml() {
+    let config = serde_yaml_ng::from_str("tenant_weights:\n  42: 3\n").unwrap();
+    let bucket = LeakyBucketLayer::builder().rate(1, HOUR).config(&config).unwrap();
+    assert_eq!(bucket.build().unwrap().handle().tenant_weight(42), 3.0);
+}

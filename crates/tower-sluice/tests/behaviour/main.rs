@@ -8,13 +8,17 @@ mod bucket_changes;
 mod concurrency;
 #[cfg(feature = "serde")]
 mod config;
+mod fairness;
 mod high_rates;
 #[cfg(feature = "http")]
 mod http_body;
 #[cfg(feature = "http")]
 mod http_classifier;
+#[cfg(feature = "http")]
+mod http_server;
 mod keys;
 mod logs;
+mod observe;
 mod one_record;
 mod permits;
 mod random_limiters;

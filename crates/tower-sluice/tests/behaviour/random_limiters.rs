@@ -10,7 +10,7 @@ use tokio::{
     time::{Instant, advance, sleep, timeout},
 };
 use tower::{Layer, ServiceExt};
-use tower_sluice::Rejected;
+use tower_sluice::{Priority, Rejected};
 
 use crate::{bucket::bucket, concurrency::fixed, support::*};
 
@@ -178,24 +178,45 @@ async fn play(
     }
 }
 
+/// How the queue is ordered.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Order {
+    Backpressure,
+    Fifo,
+    Fair,
+    FairAndLifo,
+}
+
+fn orders() -> impl Strategy<Value = Order> {
+    select(&[Order::Backpressure, Order::Fifo, Order::Fair, Order::FairAndLifo][..])
+}
+
+fn tenant(request: &u64) -> u64 {
+    request % 1_000 / 10 % 3
+}
+
+fn priority(request: &u64) -> Priority {
+    [Priority::Low, Priority::Normal, Priority::High][(request / 1_000 * 7 % 11 % 3) as usize]
+}
+
 proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn the_limit_holds_is_used_and_ends_empty(script in steps(&[1, 2, 3, 8]), is_queue: bool) {
-        on_paused_time(limit(script, is_queue));
+    fn the_limit_holds_is_used_and_ends_empty(script in steps(&[1, 2, 3, 8]), order in orders()) {
+        on_paused_time(limit(script, order));
     }
 
     #[test]
     fn the_bucket_keeps_its_order_and_spacing_and_ends_empty(
         script in steps(&[7, 100, 2_000, 30_000, 1_000_000]),
-        is_queue: bool,
+        order in orders(),
     ) {
-        on_paused_time(leaky_bucket(script, is_queue));
+        on_paused_time(leaky_bucket(script, order));
     }
 }
 
-async fn limit(script: (u64, Vec<Step>), is_queue: bool) {
+async fn limit(script: (u64, Vec<Step>), order: Order) {
     let check = |View { setting, calls, in_flight, waiting, quiet_for }: View<'_>| {
         assert!(calls.iter().all(|call| call.in_flight as u64 <= setting), "over the limit");
         assert!(waiting == 0 || in_flight as u64 >= setting || quiet_for.is_none(), "a free slot");
@@ -203,19 +224,30 @@ async fn limit(script: (u64, Vec<Step>), is_queue: bool) {
     // Those with a turn race for a backend that becomes ready.
     let keeps_order = !script.1.iter().any(|step| matches!(step, Step::SetReady(false)));
     let ((backend, inner), builder) = (backend(), fixed(script.0 as usize));
-    let (queue, pressure) =
-        (builder.clone().queue(CAPACITY, MAX_WAIT).build().unwrap(), builder.build().unwrap());
-    let handle = if is_queue { queue.handle() } else { pressure.handle() };
+    let queue = builder.clone().queue(CAPACITY, MAX_WAIT);
+    let fair = queue.clone().fair_by(tenant).priority(priority).build().unwrap();
+    let (queue, pressure) = (queue.build().unwrap(), builder.build().unwrap());
+    let handle = match order {
+        Order::Backpressure => pressure.handle(),
+        Order::Fifo => queue.handle(),
+        Order::Fair | Order::FairAndLifo => fair.handle(),
+    };
+    handle.set_adaptive_lifo(order == Order::FairAndLifo).unwrap();
     let change = |limit| handle.set_bounds(limit as usize, limit as usize).unwrap();
-    match is_queue {
-        true => play(queue.layer(inner), &backend, true, script, change, check).await,
-        false => play(pressure.layer(inner), &backend, false, script, change, check).await,
+    match order {
+        Order::Backpressure => {
+            play(pressure.layer(inner), &backend, false, script, change, check).await
+        }
+        Order::Fifo => play(queue.layer(inner), &backend, true, script, change, check).await,
+        _ => play(fair.layer(inner), &backend, true, script, change, check).await,
     }
-    assert!(backend.requests().is_sorted() || !keeps_order, "{:?}", backend.requests());
+    if keeps_order {
+        assert_ordered(&backend.requests(), order);
+    }
     assert_eq!((handle.snapshot().in_flight, handle.snapshot().waiting), (0, 0));
 }
 
-async fn leaky_bucket(script: (u64, Vec<Step>), is_queue: bool) {
+async fn leaky_bucket(script: (u64, Vec<Step>), order: Order) {
     let check = |View { setting, calls, waiting, quiet_for, .. }: View<'_>| {
         let times: Vec<_> = calls.iter().map(|call| call.at).collect();
         assert_spaced(&times, setting as f64, ALLOWANCE);
@@ -223,14 +255,31 @@ async fn leaky_bucket(script: (u64, Vec<Step>), is_queue: bool) {
         assert!(waiting == 0 || quiet_for.is_none_or(|it| it <= slot + TICKS), "an unused slot");
     };
     let ((backend, inner), builder) = (backend(), bucket(script.0));
-    let queue = builder.clone().capacity(CAPACITY).max_wait(MAX_WAIT).build().unwrap();
-    let pressure = builder.backpressure().build().unwrap();
-    let handle = if is_queue { queue.handle() } else { pressure.handle() };
+    let queue = builder.clone().capacity(CAPACITY).max_wait(MAX_WAIT);
+    let fair = queue.clone().fair_by(tenant).priority(priority).build().unwrap();
+    let (queue, pressure) = (queue.build().unwrap(), builder.backpressure().build().unwrap());
+    let handle = match order {
+        Order::Backpressure => pressure.handle(),
+        Order::Fifo => queue.handle(),
+        Order::Fair | Order::FairAndLifo => fair.handle(),
+    };
+    handle.set_adaptive_lifo(order == Order::FairAndLifo).unwrap();
     let change = |rate| handle.set_rate(rate, SECOND).unwrap();
-    match is_queue {
-        true => play(queue.layer(inner), &backend, true, script, change, check).await,
-        false => play(pressure.layer(inner), &backend, false, script, change, check).await,
+    match order {
+        Order::Backpressure => {
+            play(pressure.layer(inner), &backend, false, script, change, check).await
+        }
+        Order::Fifo => play(queue.layer(inner), &backend, true, script, change, check).await,
+        _ => play(fair.layer(inner), &backend, true, script, change, check).await,
     }
-    assert!(backend.requests().is_sorted(), "{:?}", backend.requests());
+    assert_ordered(&backend.requests(), order);
     assert_eq!(handle.snapshot().waiting, 0);
+}
+
+fn assert_ordered(sent: &[u64], order: Order) {
+    let mut sent = sent.to_vec();
+    let line = |request: &u64| (order == Order::Fair).then(|| (tenant(request), priority(request)));
+    sent.sort_by_key(line);
+    let is_sorted = sent.is_sorted_by_key(|request| (line(request), *request));
+    assert!(is_sorted || order == Order::FairAndLifo, "{sent:?}");
 }

@@ -16,7 +16,7 @@ use tokio::{
     time::{Instant, advance, sleep, timeout},
 };
 use tower::{Layer, ServiceExt};
-use tower_sluice::{Rejected, concurrency::Reason};
+use tower_sluice::{Priority, Rejected, concurrency::Reason};
 
 use crate::{bucket::bucket, concurrency::steered_by, support::*};
 
@@ -88,8 +88,8 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn every_limit_of_a_stack_holds_and_every_request_ends(script in steps(), max_keys in 1..6usize) {
-        on_paused_time(play(script, max_keys));
+    fn every_limit_of_a_stack_holds_and_every_request_ends(script in steps(), max_keys in 1..6usize, is_fair: bool) {
+        on_paused_time(play(script, max_keys, is_fair));
     }
 }
 
@@ -103,7 +103,7 @@ fn assert_paced(calls: impl Iterator<Item = (Duration, u64)>, per_second: u64) {
     }
 }
 
-async fn play(script: Vec<Step>, max_keys: usize) {
+async fn play(script: Vec<Step>, max_keys: usize, is_fair: bool) {
     let start = Instant::now();
     let [wanted, limit_now, in_flight] = [1, 1, 0].map(|it| Arc::new(AtomicUsize::new(it)));
     let shared = (wanted.clone(), limit_now.clone());
@@ -117,6 +117,11 @@ async fn play(script: Vec<Step>, max_keys: usize) {
     };
     let per_key = bucket(KEY_RATE).max_wait(MAX_WAIT).max_keys(max_keys).deadline(deadline);
     let per_key = per_key.key(|it: &u64| Job::of(*it).key).cost(|it: &u64| Job::of(*it).cost);
+    let priority = |it: &u64| [Priority::Low, Priority::High][Job::of(*it).rtt_ms as usize % 2];
+    let per_key = match is_fair {
+        true => per_key.fair_by(|it: &u64| Job::of(*it).rtt_ms % 3).priority(priority),
+        false => per_key,
+    };
     let overall = bucket(OVERALL_RATE).max_wait(HOUR).build().unwrap();
     let stack = per_key.build().unwrap().and(overall.clone()).and(limit.clone());
 

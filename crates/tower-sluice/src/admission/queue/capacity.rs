@@ -15,6 +15,8 @@ pub(in crate::admission) struct Reservation(u32);
 pub(super) struct Capacity<P> {
     pub(super) policy: P,
     pub(super) now: Duration,
+    /// Whether the limit only observes, and so has room for all.
+    pub(super) is_open: bool,
     epoch: u32,
     fresh: u32,
     stale: u32,
@@ -22,7 +24,7 @@ pub(super) struct Capacity<P> {
 
 impl<P: Policy> Capacity<P> {
     pub(super) fn new(policy: P) -> Self {
-        Self { policy, now: Duration::ZERO, epoch: 0, fresh: 0, stale: 0 }
+        Self { policy, now: Duration::ZERO, is_open: false, epoch: 0, fresh: 0, stale: 0 }
     }
 
     /// When a request may leave that has all reservations and `ahead` before it.
@@ -30,6 +32,9 @@ impl<P: Policy> Capacity<P> {
     /// This is the only place that asks the policy for a turn.
     #[inline(always)]
     pub(super) fn slot_after(&mut self, ahead: Demand) -> NextSlot {
+        if self.is_open {
+            return NextSlot::Now;
+        }
         let reserved = self.reserved();
         self.policy.next_slot(self.now, ahead + Demand::new(reserved, reserved))
     }

@@ -3,7 +3,10 @@
 
 mod capacity;
 mod expiries;
+#[cfg(feature = "http")]
+mod headroom;
 mod node;
+mod order;
 mod overtaking;
 mod refusal;
 #[cfg(test)]
@@ -17,6 +20,8 @@ use std::{mem, task::Waker, time::Duration};
 use self::{
     capacity::Capacity,
     node::{Node, State},
+    order::Depths,
+    refusal::{Crowd, Place},
     turns::Turns,
 };
 pub(super) use self::{capacity::Reservation, node::Downstream, wakeups::Wakeups};
@@ -25,7 +30,11 @@ use super::{
     policy::{Demand, Kind, NextSlot, Policy},
     rules::{Request, Rules},
 };
-use crate::{clock::NEVER, error::Rejected};
+use crate::{
+    class::Class,
+    clock::NEVER,
+    error::{RejectReason, Rejected},
+};
 
 /// What a waiter will do with its turn.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -58,6 +67,8 @@ pub(super) struct Settled {
     pub(super) next_at: Duration,
     /// How many waited when the queue last settled.
     pub(super) waited_before: usize,
+    /// The depths by priority then and now, if they differ.
+    pub(super) depths: Option<(Depths, Depths)>,
 }
 
 #[derive(Debug)]
@@ -115,6 +126,30 @@ impl<P: Policy> WaitQueue<P> {
         self.total().requests as usize
     }
 
+    /// Whether the limit only observes, and lets all through.
+    #[inline]
+    pub(super) fn is_open(&self) -> bool {
+        self.capacity.is_open
+    }
+
+    pub(super) fn set_open(&mut self, is_open: bool) {
+        self.capacity.is_open = is_open;
+    }
+
+    /// What a waiter joined with.
+    #[inline]
+    pub(super) fn request(&mut self, id: WaiterId) -> Request {
+        let waiters = &self.parts().0.waiters;
+        waiters[id].request(waiters.order().class(id))
+    }
+
+    /// How many wait with each priority. Those with none count as `Normal`.
+    pub(crate) fn waiting_by_priority(&self) -> Depths {
+        let mut depths = self.active().map_or_else(Depths::default, |it| it.waiters.order().depths);
+        depths[Class::NONE.priority() as usize] += self.waiting() - depths.iter().sum::<usize>();
+        depths
+    }
+
     /// Whether a newcomer has to queue, whatever room there is.
     #[inline]
     pub(super) fn has_backlog(&self) -> bool {
@@ -148,7 +183,8 @@ impl<P: Policy> WaitQueue<P> {
         match waiter {
             Some(id) => self.parts().0.may_go(id, P::KIND),
             None => {
-                request.cost <= rules.max_cost && request.deadline > self.now() && self.is_clear()
+                let is_valid = request.cost <= rules.max_cost && request.deadline > self.now();
+                (is_valid || self.is_open()) && self.is_clear()
             }
         }
     }
@@ -213,8 +249,8 @@ impl<P: Policy> WaitQueue<P> {
 
     /// Why a request that will not wait at all is refused.
     pub(super) fn refuse(&mut self, request: Request, rules: &Rules) -> Rejected {
-        let total = self.total();
-        refusal::without_waiting(&mut self.capacity, total, request, rules)
+        let crowd = self.crowd(request, rules);
+        refusal::without_waiting(&mut self.capacity, crowd, request, rules)
     }
 
     /// Forgets a waiter, and returns how long it waited.
@@ -246,8 +282,9 @@ impl<P: Policy> WaitQueue<P> {
         }
         turns.advance(capacity);
 
-        let (request, since) = (turns.waiters[*id].request(), turns.waiters[*id].since.time());
-        if turns.waiters[*id].state == State::Lapsed {
+        let (since, state) = (turns.waiters[*id].since.time(), turns.waiters[*id].state);
+        let request = self.request(*id);
+        if state == State::Lapsed {
             self.remove(*id);
             match self.join_since(since, request, rules) {
                 Ok(rejoined) => *id = rejoined,
@@ -256,11 +293,15 @@ impl<P: Policy> WaitQueue<P> {
             self.advance();
         }
         let (id, now) = (*id, self.now());
-        if self.parts().0.waiters[id].state == State::Expired || request.deadline <= now {
-            self.remove(id);
-            return Verdict::Reject(refusal::expired(request, now));
-        }
-        self.decide(id, downstream, claim, waker)
+        let node = &self.parts().0.waiters[id];
+        let rejected = match node.state {
+            State::Displaced => Rejected::new(RejectReason::Displaced, None),
+            State::Expired => refusal::expired(request, now),
+            _ if node.deadline.time() <= now => refusal::expired(request, now),
+            _ => return self.decide(id, downstream, claim, waker),
+        };
+        self.remove(id);
+        Verdict::Reject(rejected)
     }
 
     fn decide(
@@ -323,8 +364,11 @@ impl<P: Policy> WaitQueue<P> {
         if waited_before != turns.reported {
             capacity.policy.on_waiting(capacity.now, total);
         }
+        let depths = turns.waiters.order().depths;
+        let depths = (depths != turns.reported_depths)
+            .then(|| (mem::replace(&mut turns.reported_depths, depths), depths));
         self.is_active = !turns.waiters.is_vacant() || turns.is_sending;
-        Settled { next_at, waited_before }
+        Settled { next_at, waited_before, depths }
     }
 
     pub(super) fn take_wakeups(&mut self) -> Wakeups {
@@ -352,18 +396,56 @@ impl<P: Policy> WaitQueue<P> {
     fn join_since(
         &mut self,
         since: Duration,
-        request: Request,
+        mut request: Request,
         rules: &Rules,
     ) -> Result<WaiterId, Rejected> {
-        let (total, offered) = (self.total(), self.offered());
-        let expires = refusal::check(&mut self.capacity, total, offered, since, request, rules)?;
+        let place = if self.is_open() {
+            // It waits only for its route, as it would with no limiter.
+            request.deadline = NEVER;
+            Place { expires: NEVER, displaced: None }
+        } else {
+            self.find_place(since, request, rules)?
+        };
         self.is_active = true;
         let turns = self.turns.get_or_insert_with(|| Box::new(Turns::new(rules)));
-        Ok(turns.waiters.push(Node::new(request, since, expires)))
+        place.displaced.into_iter().for_each(|id| turns.dismiss(id, State::Displaced));
+        if needs_fair_order(request, rules) {
+            turns.waiters.make_fair();
+        }
+        Ok(turns.push(Node::new(request, since, place.expires), request, self.capacity.now, rules))
+    }
+
+    fn find_place(
+        &mut self,
+        since: Duration,
+        request: Request,
+        rules: &Rules,
+    ) -> Result<Place, Rejected> {
+        let crowd = self.crowd(request, rules);
+        let to_displace = || self.turns.as_ref()?.waiters.order().displaced_by(request.class);
+        refusal::check(&mut self.capacity, crowd, to_displace, since, request, rules)
+    }
+
+    #[inline]
+    fn crowd(&mut self, request: Request, rules: &Rules) -> Crowd {
+        let Some(Turns { waiters, .. }) = self.turns.as_deref_mut() else {
+            return Crowd::default();
+        };
+        if needs_fair_order(request, rules) {
+            waiters.make_fair();
+        }
+        let (waiting, offered) = (waiters.total(), waiters.offered_total());
+        let passed = waiters.order().passed_by(request.class, request.cost);
+        Crowd { waiting, offered, ahead: waiting - passed }
     }
 
     #[inline]
     fn parts(&mut self) -> (&mut Turns, &mut Capacity<P>) {
         (self.turns.as_mut().expect("a waiter has joined"), &mut self.capacity)
     }
+}
+
+#[inline]
+fn needs_fair_order(request: Request, rules: &Rules) -> bool {
+    request.class.is_set() || rules.options.adaptive_lifo
 }

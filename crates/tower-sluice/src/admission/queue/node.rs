@@ -5,9 +5,12 @@ use std::{task::Waker, time::Duration};
 use super::expiries::Tracked;
 use crate::{
     admission::{
+        discipline::Entry,
+        list::WaiterId,
         policy::Demand,
         rules::{Request, Route},
     },
+    class::Class,
     clock::Stamp,
 };
 
@@ -28,6 +31,8 @@ pub(super) enum State {
     Lapsed,
     /// Out of the queue, because its time ran out.
     Expired,
+    /// Out of the queue, because its place went to another.
+    Displaced,
 }
 
 /// What a waiter last heard from its route.
@@ -77,8 +82,13 @@ impl Node {
     }
 
     #[inline]
-    pub(super) fn request(&self) -> Request {
-        Request { cost: self.cost, deadline: self.deadline.time(), route: self.route }
+    pub(super) fn request(&self, class: Class) -> Request {
+        Request { cost: self.cost, deadline: self.deadline.time(), route: self.route, class }
+    }
+
+    #[inline]
+    pub(super) fn entry(&self, id: WaiterId, class: Class) -> Entry {
+        Entry { id, class, cost: self.cost, since: self.since }
     }
 
     #[inline]
@@ -88,6 +98,6 @@ impl Node {
 
     #[inline]
     pub(super) fn is_out(&self) -> bool {
-        matches!(self.state, State::Lapsed | State::Expired)
+        matches!(self.state, State::Lapsed | State::Expired | State::Displaced)
     }
 }

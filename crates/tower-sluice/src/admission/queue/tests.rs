@@ -13,11 +13,11 @@ use super::{Claim, Downstream, Verdict, WaitQueue};
 use crate::{
     RejectReason,
     admission::{
-        discipline::Discipline,
-        list::{Links, List, WaiterId},
+        list::WaiterId,
         policy::{Demand, Kind, NextSlot, Policy},
-        rules::{QueueLimits, Request, Route, Rules},
+        rules::{Options, QueueLimits, Request, Route, Rules},
     },
+    class::{Class, Priority},
     clock::NEVER,
 };
 
@@ -70,12 +70,24 @@ struct Rig {
 
 impl Rig {
     fn new(capacity: usize) -> Self {
-        let rules = Rules::new(Some(QueueLimits { capacity, max_wait: MAX_WAIT }), u64::MAX, GRACE);
+        let rules = Rules {
+            limits: Some(QueueLimits { capacity, max_wait: MAX_WAIT }),
+            max_cost: u64::MAX,
+            options: Options { grace: GRACE, adaptive_lifo: false, observe_only: false },
+        };
         Self { queue: WaitQueue::new(Slots(0)), rules, waiters: Vec::new(), next_at: NEVER }
     }
 
     fn join(&mut self, route: Route, deadline: Duration) -> Result<(), RejectReason> {
-        let request = Request { cost: 1, deadline, route: Some(route) };
+        self.join_as(Request { deadline, ..Request::plain(route) })
+    }
+
+    fn join_with(&mut self, route: Route, priority: Priority) -> Result<(), RejectReason> {
+        let class = Class { priority: Some(priority), ..Class::NONE };
+        self.join_as(Request { class, ..Request::plain(route) })
+    }
+
+    fn join_as(&mut self, request: Request) -> Result<(), RejectReason> {
         let id = self.queue.join(request, &self.rules).map_err(|it| it.reason())?;
         self.waiters.push((id, Arc::default()));
         assert_eq!(self.poll(self.waiters.len() - 1, Downstream::Unasked), Verdict::Wait);
@@ -210,8 +222,7 @@ fn a_blocked_route_keeps_its_turn_alone_and_gives_way_to_another_without_losing_
     rig.set_free(1);
     assert_eq!((rig.poll(0, Downstream::Pending), rig.woken()), (Verdict::Wait, vec![]));
 
-    let request = Request { cost: 1, deadline: NEVER, route: Some(fast) };
-    let id = rig.queue.join(request, &rig.rules).unwrap();
+    let id = rig.queue.join(Request::plain(fast), &rig.rules).unwrap();
     rig.waiters.push((id, Arc::default()));
     assert_eq!(rig.poll(2, Downstream::Ready), Verdict::Admit);
 
@@ -225,35 +236,54 @@ fn a_blocked_route_keeps_its_turn_alone_and_gives_way_to_another_without_losing_
 }
 
 #[test]
-fn another_discipline_changes_who_is_next_and_not_who_expires() {
-    #[derive(Debug, Default)]
-    struct Lifo(List);
-
-    impl Discipline for Lifo {
-        fn push(&mut self, id: WaiterId, links: &mut Links) {
-            self.0.push_front(id, links);
-        }
-
-        fn remove(&mut self, id: WaiterId, links: &mut Links) {
-            self.0.remove(id, links);
-        }
-
-        fn next(&self) -> Option<WaiterId> {
-            self.0.first()
-        }
-
-        fn upcoming(&self, count: usize, links: &Links) -> Vec<WaiterId> {
-            self.0.iter(links).take(count).collect()
-        }
-    }
-
-    let mut rig = Rig::new(9);
-    rig.rules.discipline = || Box::new(Lifo::default());
-    let mut rig = rig.with(&[ONE]);
+fn a_priority_changes_who_is_next_and_not_who_expires() {
+    let mut rig = Rig::new(9).with(&[ONE]);
     rig.run_until(ms(100));
-    let mut rig = rig.with(&[ONE; 2]);
-    assert_eq!(rig.set_free(1), [2]);
-    assert_eq!(rig.poll(2, Downstream::Ready), Verdict::Admit);
+    rig.join_with(ONE, Priority::High).unwrap();
+    assert_eq!(rig.set_free(1), [1]);
+    assert_eq!(rig.poll(1, Downstream::Ready), Verdict::Admit);
     assert_eq!(rig.run_until(MAX_WAIT), [0]);
     assert_eq!(rig.refusal(0), RejectReason::TimedOut);
+}
+
+#[test]
+fn a_full_queue_drops_its_newest_for_a_more_urgent_request_and_for_no_other() {
+    let mut rig = Rig::new(2).with(&[ONE; 2]);
+    assert_eq!(rig.join_with(ONE, Priority::Low), Err(RejectReason::QueueFull));
+    assert_eq!(rig.join_with(ONE, Priority::Normal), Err(RejectReason::QueueFull));
+    assert_eq!((rig.join_with(ONE, Priority::High), rig.woken()), (Ok(()), vec![1]));
+    assert_eq!((rig.refusal(1), rig.queue.waiting()), (RejectReason::Displaced, 2));
+    assert_eq!(rig.queue.waiting_by_priority(), [0, 1, 1, 0]);
+}
+
+#[test]
+fn a_turn_that_is_stuck_on_its_route_goes_to_a_more_urgent_request_and_then_comes_back() {
+    let mut rig = Rig::new(9).with(&[ONE; 2]);
+    rig.set_free(1);
+    assert_eq!(rig.poll(0, Downstream::Pending), Verdict::Wait);
+    let class = Class { priority: Some(Priority::High), ..Class::NONE };
+    let id = rig.queue.join(Request { class, ..Request::plain(ONE) }, &rig.rules).unwrap();
+    rig.waiters.push((id, Arc::default()));
+    assert_eq!(rig.poll(2, Downstream::Ready), Verdict::Admit);
+    assert_eq!((rig.woken(), rig.poll(0, Downstream::Pending)), (vec![0], Verdict::Wait));
+    assert_eq!(rig.set_free(1), [0]);
+}
+
+#[test]
+fn a_line_that_has_stood_for_max_wait_serves_its_newest_and_drops_its_old_until_it_is_empty() {
+    let mut rig = Rig::new(9).with(&[ONE]);
+    rig.rules.options.adaptive_lifo = true;
+    for time in [500, 950, 990] {
+        rig.run_until(ms(time));
+        rig.join(ONE, NEVER).unwrap();
+    }
+    assert_eq!((rig.set_free(1), rig.poll(0, Downstream::Ready)), (vec![0], Verdict::Admit));
+    rig.run_until(MAX_WAIT);
+    rig.join(ONE, NEVER).unwrap();
+    assert_eq!((rig.woken(), rig.refusal(1)), (vec![1], RejectReason::Displaced));
+    for index in [4, 3, 2] {
+        assert_eq!(rig.set_free(1), [index]);
+        assert_eq!(rig.poll(index, Downstream::Ready), Verdict::Admit);
+    }
+    assert_eq!(rig.with(&[ONE; 2]).set_free(1), [5]);
 }

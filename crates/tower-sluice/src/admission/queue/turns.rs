@@ -8,7 +8,8 @@ use std::time::Duration;
 
 use super::{
     capacity::Capacity,
-    node::{Downstream, State},
+    node::{Downstream, Node, State},
+    order::Depths,
     overtaking::Overtaking,
     waiters::Waiters,
     wakeups::Wakeups,
@@ -17,9 +18,9 @@ use crate::{
     admission::{
         list::WaiterId,
         policy::{Kind, NextSlot, Policy},
-        rules::Rules,
+        rules::{Request, Rules},
     },
-    clock::NEVER,
+    clock::{NEVER, Stamp},
 };
 
 /// Timers fire late by a tick or two, which must not expire a request that was due just in time.
@@ -33,6 +34,9 @@ const PROBES_PER_LAPSE: usize = 32;
 /// later limit. That is normal, so they are checked this many times less often.
 const KEY_HOLDER_SLOWDOWN: u32 = 40;
 
+/// Under adaptive LIFO, a line that stands drops those who have waited `max_wait` over this.
+const STANDING_WAIT_DIVISOR: u32 = 10;
+
 #[derive(Debug)]
 pub(super) struct Turns {
     pub(super) waiters: Waiters,
@@ -42,6 +46,7 @@ pub(super) struct Turns {
     pub(super) is_sending: bool,
     /// How many waiters the limiter was last told of.
     pub(super) reported: usize,
+    pub(super) reported_depths: Depths,
     sweep_count: u16,
     swept_at: Option<Duration>,
     sweep_interval: Duration,
@@ -50,15 +55,42 @@ pub(super) struct Turns {
 impl Turns {
     pub(super) fn new(rules: &Rules) -> Self {
         Self {
-            waiters: Waiters::new((rules.discipline)()),
+            waiters: Waiters::default(),
             wakeups: Wakeups::default(),
-            overtaking: Overtaking::new(rules.grace),
+            overtaking: Overtaking::new(rules.options.grace),
             is_sending: false,
             reported: 0,
+            reported_depths: Depths::default(),
             sweep_count: 0,
             swept_at: None,
-            sweep_interval: rules.grace / 2,
+            sweep_interval: rules.options.grace / 2,
         }
+    }
+
+    /// Adds a waiter that has been let in.
+    ///
+    /// Under adaptive LIFO, a line *stands* once it has not been empty for `max_wait`. Any shorter,
+    /// and a burst would lose requests that a FIFO would have served. Newcomers are what keeps a
+    /// line standing, so it is they who push out the old, with no timer.
+    #[inline]
+    pub(super) fn push(
+        &mut self,
+        node: Node,
+        request: Request,
+        now: Duration,
+        rules: &Rules,
+    ) -> WaiterId {
+        let max_wait = rules.limits.filter(|_| rules.options.adaptive_lifo).map(|it| it.max_wait);
+        let standing_since = max_wait.and_then(|wait| now.checked_sub(wait)).map(Stamp::of);
+        let id = self.waiters.push(node, request.class, standing_since);
+        while let Some(max_wait) = max_wait
+            && let Some(oldest) = self.waiters.order().queued().oldest_if_standing(request.class)
+            && now.saturating_sub(self.waiters[oldest].since.time())
+                > max_wait / STANDING_WAIT_DIVISOR
+        {
+            self.dismiss(oldest, State::Displaced);
+        }
+        id
     }
 
     /// Whether a waiter has a turn that it may take now.
@@ -94,6 +126,11 @@ impl Turns {
         let (mut next_slot, next_sweep) = loop {
             self.waiters.promote_ready();
             let next_slot = self.offer_turns(capacity);
+            if let Some(preempted) = self.waiters.preempt() {
+                // In a stack, it may have to give up its places further on.
+                self.summon(preempted);
+                continue;
+            }
             if self.expire(now) {
                 continue;
             }
@@ -103,6 +140,10 @@ impl Turns {
             }
             self.sweep(capacity);
         };
+        if self.waiters.total().requests == 0 {
+            // The last ones have just expired or lapsed.
+            return NEVER;
+        }
         if let Some(head) = self.waiters.offered().first() {
             if P::KIND == Kind::Rate {
                 // Nothing else can happen until the head has gone.
@@ -139,6 +180,14 @@ impl Turns {
         let mut lapsed = 0;
         let next_slot = loop {
             let Some(id) = self.waiters.next() else { break NEVER };
+            // Under a rate only the head can go. If it is held up, others who had been given their
+            // turns early would all stay ahead of a more deserving newcomer.
+            if P::KIND == Kind::Rate
+                && self.waiters.order().is_fair()
+                && self.waiters.offered().first().is_some()
+            {
+                break NEVER;
+            }
             let slot = capacity.slot_after(self.waiters.offered_total());
             if slot != NextSlot::Now {
                 break slot.time().unwrap_or(NEVER);
@@ -221,7 +270,7 @@ impl Turns {
         }
     }
 
-    fn dismiss(&mut self, id: WaiterId, state: State) {
+    pub(super) fn dismiss(&mut self, id: WaiterId, state: State) {
         self.waiters.dismiss(id, state);
         self.wakeups.push(self.waiters[id].waker.take());
     }

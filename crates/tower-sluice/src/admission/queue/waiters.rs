@@ -1,7 +1,7 @@
 //! The waiters, in a list for each state, and the moves between those lists.
 
 use std::{
-    collections::{BTreeMap, BTreeSet, btree_map::Entry},
+    collections::BTreeSet,
     mem,
     ops::{Index, IndexMut},
     time::Duration,
@@ -12,30 +12,27 @@ use slab::Slab;
 use super::{
     expiries::{Expiries, Tracked},
     node::{Downstream, Node, State},
+    order::Order,
 };
 use crate::{
     admission::{
-        discipline::Discipline,
-        list::{Links, List, WaiterId},
+        discipline::Exit,
+        list::{KEPT_CAPACITY, Links, List, WaiterId},
         policy::Demand,
         rules::Route,
     },
+    class::{Class, Priority},
     clock::Stamp,
 };
 
-/// An empty queue keeps room for this many waiters, and frees what a larger flood left behind.
-const KEPT_CAPACITY: usize = 1024;
-
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub(super) struct Waiters {
     nodes: Slab<Node>,
     links: Links,
-    queued: Box<dyn Discipline>,
+    order: Order,
     returned: List,
     offered: List,
     blocked: List,
-    /// Those `Following`, for each route that has a leader.
-    following: BTreeMap<Route, List>,
     following_count: usize,
     total: Demand,
     offered_total: Demand,
@@ -48,25 +45,6 @@ pub(super) struct Waiters {
 }
 
 impl Waiters {
-    pub(super) fn new(discipline: Box<dyn Discipline>) -> Self {
-        Self {
-            nodes: Slab::new(),
-            links: Links::default(),
-            queued: discipline,
-            returned: List::default(),
-            offered: List::default(),
-            blocked: List::default(),
-            following: BTreeMap::new(),
-            following_count: 0,
-            total: Demand::NONE,
-            offered_total: Demand::NONE,
-            expiries: Expiries::default(),
-            ready: BTreeSet::new(),
-            first_route: None,
-            has_many_routes: false,
-        }
-    }
-
     /// Whether there are none, not even lapsed or expired ones that have yet to find out.
     #[inline]
     pub(super) fn is_vacant(&self) -> bool {
@@ -92,12 +70,29 @@ impl Waiters {
     /// Whose turn is next.
     #[inline]
     pub(super) fn next(&self) -> Option<WaiterId> {
-        self.returned.first().or_else(|| self.queued.next())
+        let Some(returned) = self.returned.first() else { return self.order.queued().next() };
+        // One whose route is ready may hold something there that the more urgent one needs.
+        let may_be_passed = self.order.is_fair() && self[returned].downstream != Downstream::Ready;
+        let queued = may_be_passed.then(|| self.order.queued().next()).flatten();
+        queued.filter(|&id| self.priority(id) > self.priority(returned)).or(Some(returned))
+    }
+
+    #[inline]
+    pub(super) fn order(&self) -> &Order {
+        &self.order
+    }
+
+    /// From now on, tells classes apart and can serve the newest first.
+    #[inline]
+    pub(super) fn make_fair(&mut self) {
+        if !self.order.is_fair() {
+            self.order.make_fair(&self.nodes, &mut self.links);
+        }
     }
 
     pub(super) fn upcoming(&self, count: usize) -> Vec<WaiterId> {
         let mut ids: Vec<_> = self.returned.iter(&self.links).take(count).collect();
-        ids.extend(self.queued.upcoming(count - ids.len(), &self.links));
+        ids.extend(self.order.queued().upcoming(count - ids.len(), &self.links));
         ids
     }
 
@@ -117,8 +112,14 @@ impl Waiters {
         self.expiries.earliest(|id| self[id].expires).map(|(time, id)| (time.time(), id))
     }
 
+    /// If its line has not been empty since `standing_since`, that line is served newest first.
     #[inline]
-    pub(super) fn push(&mut self, node: Node) -> WaiterId {
+    pub(super) fn push(
+        &mut self,
+        node: Node,
+        class: Class,
+        standing_since: Option<Stamp>,
+    ) -> WaiterId {
         if self.total.requests == 0 {
             (self.first_route, self.has_many_routes) = (node.route, false);
         } else if node.route != self.first_route && !mem::replace(&mut self.has_many_routes, true) {
@@ -126,7 +127,7 @@ impl Waiters {
         }
         self.total = self.total + node.demand();
         let id = WaiterId::new(self.nodes.insert(node));
-        self.queued.push(id, &mut self.links);
+        self.order.push(self[id].entry(id, class), standing_since, &mut self.links);
         self.track_expiry(id);
         id
     }
@@ -137,7 +138,7 @@ impl Waiters {
         self.dismiss(id, State::Lapsed);
         let node = self.nodes.remove(id.index());
         if self.nodes.is_empty() && self.nodes.capacity() > KEPT_CAPACITY {
-            (self.nodes, self.links, self.expiries) = Default::default();
+            *self = Self::default();
         }
         node
     }
@@ -154,6 +155,7 @@ impl Waiters {
             self.ready.remove(&id);
         }
         self.total = self.total - self[id].demand();
+        self.order.count_out(id);
         if mem::take(&mut self[id].leads_route) {
             self.pass_on_lead(id);
         }
@@ -204,10 +206,7 @@ impl Waiters {
         let head = self.offered.first();
         if head.is_some_and(|head| self[head].downstream == Downstream::Pending) {
             self.ready.remove(&id);
-            while let Some(last) = self.offered.last() {
-                self.return_to_front(last);
-            }
-            self.return_to_front(id);
+            self.put_before_offered(id);
         } else if self.blocked.first().is_some() {
             for id in mem::take(&mut self.ready) {
                 if matches!(self[id].state, State::Queued | State::Following) {
@@ -217,16 +216,29 @@ impl Waiters {
         }
     }
 
+    /// Takes the turn from a waiter that is stuck on its route, if a more urgent one is next.
+    /// Otherwise that one would wait for as long as the route keeps the other waiting. Returns who
+    /// has lost its turn.
+    #[inline]
+    pub(super) fn preempt(&mut self) -> Option<WaiterId> {
+        let head = self.offered.first().filter(|_| self.order.is_fair())?;
+        let is_stuck = self[head].downstream == Downstream::Pending;
+        let next = self.next().filter(|&id| is_stuck && self.priority(id) > self.priority(head))?;
+        self.put_before_offered(next);
+        Some(head)
+    }
+
     /// Puts a waiter behind the leader of its route, if there is one. Returns whether it did.
     #[inline]
     pub(super) fn follow_leader(&mut self, id: WaiterId) -> bool {
         let Node { route, leads_route, downstream, .. } = self[id];
         let may_follow = !leads_route && downstream != Downstream::Ready;
-        let Some(route) = route.filter(|it| may_follow && self.following.contains_key(it)) else {
+        let Some(route) = route.filter(|it| may_follow && self.order.has_leader(*it)) else {
             return false;
         };
         self.unlink(id, State::Following);
-        self.following.entry(route).or_default().push_back(id, &mut self.links);
+        let entry = self[id].entry(id, self.order.class(id));
+        self.order.followers(route).push(entry, None, &mut self.links);
         self.following_count += 1;
         true
     }
@@ -242,6 +254,17 @@ impl Waiters {
         tracked.into_iter().for_each(|id| self.track_expiry(id));
     }
 
+    fn priority(&self, id: WaiterId) -> Priority {
+        self.order.class(id).priority()
+    }
+
+    fn put_before_offered(&mut self, id: WaiterId) {
+        while let Some(last) = self.offered.last() {
+            self.return_to_front(last);
+        }
+        self.return_to_front(id);
+    }
+
     /// With one route, nobody else could use the turn, and keeping it keeps the order.
     fn yield_if_blocked(&mut self, id: WaiterId) {
         let Node { route: Some(route), state: State::Offered, downstream, .. } = self[id] else {
@@ -250,46 +273,40 @@ impl Waiters {
         if self.has_many_routes && downstream == Downstream::Pending && !self.follow_leader(id) {
             self.unlink(id, State::Blocked);
             self.blocked.push_back(id, &mut self.links);
-            self.following.entry(route).or_default();
+            self.order.followers(route);
             self[id].leads_route = true;
         }
         self.track_expiry(id);
     }
 
     fn pass_on_lead(&mut self, leader: WaiterId) {
-        let Some(Entry::Occupied(followers)) =
-            self[leader].route.map(|it| self.following.entry(it))
-        else {
-            unreachable!("a route is listed for as long as it has a leader");
-        };
-        match followers.get().first() {
-            None => _ = followers.remove(),
-            Some(next) => {
-                self.return_in_order(next);
-                self[next].leads_route = true;
-            }
+        if let Some(next) = self.order.next_leader(self[leader].route) {
+            self.return_in_order(next);
+            self[next].leads_route = true;
         }
     }
 
     /// Takes a waiter out of the list of its state. The caller puts it in that of the `new` one.
     #[inline]
     fn unlink(&mut self, id: WaiterId, new: State) {
-        let node = &mut self.nodes[id.index()];
-        let list = match mem::replace(&mut node.state, new) {
-            State::Queued => return self.queued.remove(id, &mut self.links),
-            State::Returned => &mut self.returned,
-            State::Blocked => &mut self.blocked,
+        let Self { nodes, links, order, .. } = self;
+        let node = &mut nodes[id.index()];
+        let old = mem::replace(&mut node.state, new);
+        let exit = if node.is_out() { Exit::Dropped } else { Exit::Turn };
+        match old {
+            State::Queued => order.remove(id, None, exit, nodes, links),
+            State::Returned => self.returned.remove(id, links),
+            State::Blocked => self.blocked.remove(id, links),
             State::Offered => {
                 self.offered_total = self.offered_total - node.demand();
-                &mut self.offered
+                self.offered.remove(id, links);
             }
             State::Following => {
                 self.following_count -= 1;
-                node.route.and_then(|it| self.following.get_mut(&it)).expect("it has a leader")
+                order.remove(id, node.route, exit, nodes, links);
             }
-            State::Lapsed | State::Expired => unreachable!("it is in no list"),
-        };
-        list.remove(id, &mut self.links);
+            State::Lapsed | State::Expired | State::Displaced => unreachable!("it is in no list"),
+        }
     }
 
     #[inline]
@@ -318,8 +335,8 @@ impl Waiters {
                 .fold(Demand::NONE, |sum, id| sum + self[id].demand())
         };
         let offered = sum(&mut self.offered.iter(&self.links), State::Offered);
-        let mut followers = self.following.values().flat_map(|list| list.iter(&self.links));
-        let following = sum(&mut followers, State::Following);
+        let followers = self.order.all_followers(&self.links);
+        let following = sum(&mut followers.iter().flatten().copied(), State::Following);
         let others = sum(&mut self.returned.iter(&self.links), State::Returned)
             + sum(&mut self.blocked.iter(&self.links), State::Blocked);
         let nodes = || self.nodes.iter().map(|(_, node)| node);
@@ -327,8 +344,8 @@ impl Waiters {
         debug_assert_eq!(offered.requests, self.offered_total.requests);
         debug_assert_eq!(following.requests, self.following_count as u64);
         debug_assert_eq!((offered + following + others).requests + queued, self.total.requests);
-        debug_assert_eq!(queued > 0, self.queued.next().is_some());
-        debug_assert_eq!(nodes().filter(|node| node.leads_route).count(), self.following.len());
+        debug_assert_eq!(queued > 0, self.order.queued().next().is_some());
+        debug_assert_eq!(nodes().filter(|node| node.leads_route).count(), followers.len());
         debug_assert!(nodes().all(|node| {
             let is_exempt = node.is_out() || node.state == State::Offered;
             is_exempt || node.tracked != Tracked::No || node.expires == Stamp::NEVER

@@ -1,0 +1,63 @@
+//! The examples that users copy into servers, with a second tenant, a failing route and a cold start.
+
+#![expect(clippy::duplicate_mod, reason = "each example has its own `mod support`")]
+
+#[path = "../../examples/axum_server.rs"]
+#[expect(dead_code, reason = "its `main` is not called")]
+mod axum_server;
+#[path = "../../examples/gateway.rs"]
+#[expect(dead_code, reason = "its `main` is not called")]
+mod gateway;
+
+use std::{net::SocketAddr, sync::Arc};
+
+use axum::{Router, http::StatusCode, routing};
+use futures_util::future::join_all;
+use tokio::{sync::Barrier, task::JoinSet};
+
+use crate::support::*;
+
+async fn status(server: SocketAddr, path: &str, tenant: &str) -> u16 {
+    let mut request = get(server, path);
+    request.headers_mut().insert("x-tenant", tenant.parse().unwrap());
+    client().request(request).await.unwrap().status().as_u16()
+}
+
+#[tokio::test]
+async fn no_route_of_the_server_holds_up_another() {
+    // Neither of two requests is answered until both are inside.
+    let both = Arc::new(Barrier::new(2));
+    let routes = Router::new()
+        .route("/slow", routing::get(async move || _ = both.wait().await))
+        .route("/login", routing::get((StatusCode::TOO_MANY_REQUESTS, [("retry-after", "30")])))
+        .route("/buggy", routing::get(StatusCode::INTERNAL_SERVER_ERROR));
+    let server = serve(axum_server::protect(routes).unwrap()).await;
+    let two_slow = async || join_all([(); 2].map(|()| status(server, "/slow", ""))).await;
+
+    assert_eq!(two_slow().await, [200, 200]);
+    assert_eq!(status(server, "/login", "").await, 429);
+    assert_eq!(two_slow().await, [200, 200]);
+    for _ in 0..12 {
+        assert_eq!(status(server, "/buggy", "").await, 500);
+    }
+    assert_eq!(two_slow().await, [200, 200]);
+}
+
+#[tokio::test]
+async fn the_gateway_serves_a_quiet_tenant_and_an_interactive_call_beside_a_flood() {
+    let upstream = Router::new()
+        .route("/batch", routing::get("done"))
+        .route("/chat", routing::get(StatusCode::INTERNAL_SERVER_ERROR));
+    let upstream = format!("http://{}", serve(upstream).await).parse().unwrap();
+    let server = serve(gateway::gateway(upstream, 5).unwrap()).await;
+
+    let mut flood = JoinSet::new();
+    for tenant in ["a", "b"].repeat(50) {
+        flood.spawn(status(server, "/batch", tenant));
+    }
+    // A refusal shows that the queue is full.
+    while flood.join_next().await.unwrap().unwrap() != 429 {}
+    let others = [("/batch", "quiet"), ("/chat", "a"), ("/health", "a"), ("/other", "a")];
+    let others = join_all(others.map(|(path, tenant)| status(server, path, tenant))).await;
+    assert_eq!(others, [200, 500, 200, 404]);
+}
