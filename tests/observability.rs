@@ -51,7 +51,7 @@ async fn the_metrics_page_lists_exactly_what_a_recorder_sees() -> Result<(), Box
 
     // The metrics of exemptions, dry runs and classes appear when they are first needed.
     let hour = Duration::from_secs(3_600);
-    let bucket = LeakyBucketLayer::builder().rate(1, hour).max_wait(hour).observe_only();
+    let bucket = LeakyBucketLayer::builder().rate(1, hour).capacity(2).observe_only();
     let bucket = bucket.exempt(|it: &bool| *it).build()?;
     let limit = AdaptiveConcurrencyLimitLayer::builder().algorithm(Fixed::new(1)).queue(1, hour);
     let limit = limit.observe_only().exempt(|it: &bool| *it).build()?;

@@ -72,7 +72,7 @@ fn it_handles_backends_beyond_the_scoreboard() {
     for (backend, goodput, latency) in [
         ("when_busy = 'share'\nsigma = 0.8", 0.95, 1.3),
         ("sigma = 0", 0.95, 1.3),
-        ("when_busy = 'shed'\nrefusal_time = 0.005", 0.94, 1.05),
+        ("when_busy = 'shed'\nrefusal_time = 0.005", 0.96, 1.05),
         ("path_delay = '80ms'", 0.9, 1.2),
         ("errors = '20%'", 0.7, 1.3),
         ("[[backend.changes]]\nat = '10s'\nerrors = '5%'", 0.88, 1.2),

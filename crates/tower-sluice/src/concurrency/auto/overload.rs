@@ -223,7 +223,11 @@ impl Overload {
         };
         if others as f64 >= crowded.max(1.0) {
             self.streak = None;
-            return self.cap(others, moment);
+            // The others may include one that is being refused too. So a cap that has held stays,
+            // unless they are clearly more.
+            let held = self.ceiling.and_then(|it| it.in_flight);
+            let held = held.filter(|&cap| (cap..=cap + cap / 32).contains(&others));
+            return self.cap(held.unwrap_or(others), moment);
         }
 
         if let Some(rate) = self.rate(time).filter(|_| has_cut_failed) {
