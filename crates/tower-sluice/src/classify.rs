@@ -6,7 +6,10 @@ use std::{
     time::Duration,
 };
 
-use crate::error::{Rejected, as_error};
+use crate::{
+    error::{Rejected, as_error},
+    quota::Quota,
+};
 
 /// What a result says about the backend.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -55,6 +58,12 @@ impl Outcome {
 pub trait Classify<T, E>: Clone {
     /// Gives the verdict on one result.
     fn classify(&self, result: &Result<T, E>) -> Outcome;
+
+    /// The quotas that a result tells of. A bucket slows down so that they last, and looks at the
+    /// first eight. Default: none. For HTTP, there is the bucket's `follow_quota_headers`.
+    fn quotas(&self, _result: &Result<T, E>) -> impl IntoIterator<Item = Quota> {
+        None
+    }
 }
 
 #[diagnostic::do_not_recommend]
@@ -97,15 +106,16 @@ pub(crate) fn is_refusal<T, E: 'static>(result: &Result<T, E>) -> bool {
 }
 
 pub(crate) const LOST_CLASSIFIER: &str = "a classifier was replaced by a later `.classifier()`, \
-    `.http()` or `.grpc()`; to use your own with one of those, set it last";
+    `.http()` or `.grpc()`; set your own, or `.follow_quota_headers()`, after those";
 
 pub(crate) fn is_default<C>() -> bool {
     type_name::<C>() == type_name::<DefaultClassifier>()
 }
 
-/// Whether replacing the classifier `C` loses one that the user has written.
+/// Whether replacing the classifier `C` loses one that the user has written, or has wrapped.
 pub(crate) fn is_custom<C>() -> bool {
     !type_name::<C>().starts_with(concat!(env!("CARGO_CRATE_NAME"), "::"))
+        || type_name::<C>().contains('<')
 }
 
 /// Warns, once per layer, that the default classifier is judging HTTP responses.

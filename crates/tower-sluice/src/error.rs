@@ -44,6 +44,16 @@ pub(crate) fn require(
     if valid { Ok(()) } else { Err(InvalidSetting::new(setting, value, allowed)) }
 }
 
+/// For a setting that a running layer can't change.
+#[cfg(feature = "serde")]
+pub(crate) fn require_unchanged<T: PartialEq + fmt::Debug>(
+    setting: &str,
+    old: T,
+    new: T,
+) -> Result<(), InvalidSetting> {
+    require(old == new, setting, &new, format_args!("{old:?}, since it is fixed at `build()`"))
+}
+
 /// A layer refused a request, which was never sent.
 ///
 /// It comes from the response future, never from `poll_ready`. Use [`Rejected::find`] to look for
@@ -216,6 +226,8 @@ pub(crate) fn as_error(error: &dyn Any) -> Option<&(dyn Error + 'static)> {
         cast::<io::Error>,
         #[cfg(feature = "hyper")]
         cast::<hyper::Error>,
+        #[cfg(feature = "hyper")]
+        cast::<h2::Error>,
         #[cfg(feature = "hyper")]
         cast::<hyper_util::client::legacy::Error>,
         #[cfg(feature = "reqwest")]

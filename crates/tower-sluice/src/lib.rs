@@ -40,12 +40,13 @@
 //!
 //! | Feature | Adds |
 //! |---|---|
-//! | `http` | `.http()` and `.http_server()` on the builders; held bodies; refusals as responses; clients' addresses |
+//! | `http` | `.http()` and `.http_server()` on the builders; quota headers; held bodies; refusals as responses; clients' addresses |
 //! | `axum` | `http`, and a client's address from axum's `ConnectInfo` |
 //! | `hyper` | `http`, and the errors of hyper and hyper-util's client |
 //! | `reqwest` | `hyper`, and reqwest's responses and errors |
 //! | `reqwest-middleware` | `reqwest`, and the limiters and stacks as middleware, for `ClientBuilder::with` |
 //! | `grpc` | `hyper`, and `.grpc()` and `.grpc_server()` on the builders, for tonic |
+//! | `retry` | A policy for tower's `Retry` |
 //! | `serde` | Config structs for the builders, plans from files, and Vector's `request` block |
 //! | `file-store` | `serde`, and a file that keeps a warm-up's progress across restarts |
 //!
@@ -67,6 +68,8 @@ pub mod grpc;
 #[cfg(feature = "http")]
 pub mod http;
 pub mod leaky_bucket;
+#[cfg(feature = "retry")]
+pub mod retry;
 pub mod stack;
 pub mod warmup;
 
@@ -74,12 +77,14 @@ mod admission;
 mod class;
 mod classify;
 mod clock;
+mod cost;
 mod error;
 mod guard;
 mod key_text;
 mod keyed;
 mod macros;
 mod permit;
+mod quota;
 mod request;
 mod sync;
 mod telemetry;
@@ -88,8 +93,10 @@ pub use self::{
     admission::{Backpressure, Mode, Observation, Queue},
     class::Priority,
     classify::{Classify, DefaultClassifier, Outcome},
+    cost::{Cost, Unit},
     error::{BoxError, InvalidSetting, RejectReason, Rejected},
     permit::{Acquire, Permit},
+    quota::Quota,
     request::{AnyRequest, Inspect, Inspector},
 };
 #[doc(inline)]

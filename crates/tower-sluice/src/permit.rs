@@ -11,7 +11,7 @@ use std::{
 use tokio::time::Instant;
 
 use crate::{
-    AdaptiveConcurrencyLimitLayer, Classify, DefaultClassifier, LeakyBucketLayer, Outcome,
+    AdaptiveConcurrencyLimitLayer, Classify, Cost, DefaultClassifier, LeakyBucketLayer, Outcome,
     Priority, Rejected,
     admission::{Acquiring, Wanted},
     class::Class,
@@ -90,7 +90,11 @@ impl<C> Unpin for Acquire<C> {}
 
 impl<C> Acquire<C> {
     fn new(source: Source, classifier: C) -> Self {
-        Self { source, wanted: Wanted { cost: 1, deadline: None, class: Class::NONE }, classifier }
+        Self {
+            source,
+            wanted: Wanted { cost: Cost::ONE, deadline: None, class: Class::NONE },
+            classifier,
+        }
     }
 
     /// Uses the limit of `key`, which requests with a key of the same text share. Default: the
@@ -105,7 +109,12 @@ impl<C> Acquire<C> {
 
     /// How many units of a bucket's rate it takes. Default: 1. Under a concurrency limit, a permit
     /// takes one slot whatever it costs, and the cost counts only towards its tenant's share.
-    pub fn cost(mut self, cost: u64) -> Self {
+    pub fn cost(self, cost: u64) -> Self {
+        self.costs(cost.into())
+    }
+
+    /// [`cost`](Self::cost), with input and output apart.
+    pub fn costs(mut self, cost: Cost) -> Self {
         self.wanted.cost = cost;
         self
     }
@@ -217,6 +226,11 @@ impl Permit {
     /// Corrects the cost that a bucket has charged to `actual`. A higher one delays the next
     /// requests, and a lower one brings them forward. A concurrency limit has no use for it.
     pub fn settle(&mut self, actual: u64) {
+        self.settle_costs(actual.into());
+    }
+
+    /// [`settle`](Self::settle), with input and output apart.
+    pub fn settle_costs(&mut self, actual: Cost) {
         if let Some(Grant::Charge(charge)) = &mut self.0 {
             charge.settle(actual);
         }

@@ -8,7 +8,7 @@ use std::{
 
 use tokio::time::Instant;
 
-use crate::{class::Priority, key_text::KeyText, macros::debug_fields, sealed::Sealed};
+use crate::{class::Priority, cost::Cost, key_text::KeyText, macros::debug_fields, sealed::Sealed};
 
 /// The layer reads nothing from requests, and so takes any type of request.
 #[derive(Clone, Copy, Debug, Default)]
@@ -31,7 +31,7 @@ pub struct AnyRequest;
 /// # Ok::<(), tower_sluice::InvalidSetting>(())
 /// ```
 pub struct Inspect<Req> {
-    cost: Reader<Req, u64>,
+    cost: Reader<Req, Cost>,
     deadline: Reader<Req, Option<Instant>>,
     keep_shared: Reader<Req, bool>,
     exempt: Reader<Req, bool>,
@@ -65,7 +65,7 @@ impl<Req> Clone for Inspect<Req> {
 }
 
 impl<Req> Inspect<Req> {
-    pub(crate) fn and_cost(self, cost: impl Fn(&Req) -> u64 + Send + Sync + 'static) -> Self {
+    pub(crate) fn and_cost(self, cost: impl Fn(&Req) -> Cost + Send + Sync + 'static) -> Self {
         Self { cost: Some(Arc::new(cost)), ..self }
     }
 
@@ -139,8 +139,8 @@ impl<Req> Inspect<Req> {
     }
 
     #[inline]
-    pub(crate) fn cost(&self, request: &Req) -> u64 {
-        self.cost.as_ref().map_or(1, |cost| cost(request))
+    pub(crate) fn cost(&self, request: &Req) -> Cost {
+        self.cost.as_ref().map_or(Cost::ONE, |cost| cost(request))
     }
 
     #[inline]

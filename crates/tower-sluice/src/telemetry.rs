@@ -30,6 +30,11 @@ impl Identity {
         self.labels.push(Label::new(key, value));
     }
 
+    #[cfg(feature = "serde")]
+    pub(crate) fn sorted_labels(&self) -> std::collections::BTreeMap<&str, &str> {
+        self.labels.iter().map(|label| (label.key(), label.value())).collect()
+    }
+
     pub(crate) fn with(&self, key: &str, value: impl Into<String>) -> Self {
         let mut identity = self.clone();
         identity.set_label(key.into(), value.into());

@@ -14,12 +14,12 @@ use super::{
     rules::{Request, Route},
     waiter::{Failure, Pass, Waiter, admit_now},
 };
-use crate::{class::Class, clock::NEVER, error::Rejected, key_text::with_key};
+use crate::{class::Class, clock::NEVER, cost::Cost, error::Rejected, key_text::with_key};
 
 /// What the caller has said of its request.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Wanted {
-    pub(crate) cost: u64,
+    pub(crate) cost: Cost,
     pub(crate) deadline: Option<Instant>,
     pub(crate) class: Class,
 }

@@ -5,8 +5,9 @@ use std::{sync::Arc, time::Duration};
 use super::{
     classes::{ClassSettings, Classes},
     keys::Limiters,
+    overrides::{Choose, OverrideTable},
     rules::Options,
-    settings::{Limit, Shared},
+    settings::{Draft, Limit, Shared},
     telemetry::LayerMetrics,
 };
 use crate::{
@@ -20,23 +21,34 @@ use crate::{
 /// Long enough for a busy runtime to poll a task that it woke, short beside most round trips.
 const DEFAULT_GRACE: Duration = Duration::from_millis(50);
 
-/// A builder's settings: the common ones, and the limiter's `own`.
+/// A builder's settings: the common ones, and the limiter's `own`. `O` is one key's override.
 #[derive(Clone)]
-pub(crate) struct BuilderSettings<T> {
+pub(crate) struct BuilderSettings<T, O> {
     pub(crate) identity: Identity,
     pub(crate) keys: KeySettings,
     pub(crate) classes: ClassSettings,
     pub(crate) options: Options,
+    pub(crate) overrides: Option<OverrideTable<O>>,
+    pub(crate) choose: Option<Choose<O>>,
     /// Warnings about settings that will have no effect.
     lost: Vec<&'static str>,
     pub(crate) own: T,
 }
 
-impl<T> BuilderSettings<T> {
+impl<T, O> BuilderSettings<T, O> {
     pub(crate) fn new(own: T) -> Self {
         let (identity, keys, classes) = Default::default();
         let options = Options { grace: DEFAULT_GRACE, adaptive_lifo: false, observe_only: false };
-        Self { identity, keys, classes, options, lost: Vec::new(), own }
+        Self {
+            identity,
+            keys,
+            classes,
+            options,
+            overrides: None,
+            choose: None,
+            lost: Vec::new(),
+            own,
+        }
     }
 
     pub(crate) fn warn_if(&mut self, is_lost: bool, warning: &'static str) {
@@ -48,11 +60,11 @@ impl<T> BuilderSettings<T> {
     }
 
     /// Checks the common settings, has `finish` check the others, and makes the layer's state.
-    pub(crate) fn build<L: Limit>(
+    pub(crate) fn build<L: Limit<Override = O>>(
         self,
         finish: impl FnOnce(T) -> Result<L::Settings, InvalidSetting>,
     ) -> Result<Arc<Limiters<L>>, InvalidSetting> {
-        let Self { identity, keys, classes, options, lost, own } = self;
+        let Self { identity, keys, classes, options, overrides, choose, lost, own } = self;
         let grace = options.grace;
         identity.validate()?;
         keys.validate()?;
@@ -60,7 +72,8 @@ impl<T> BuilderSettings<T> {
         let allowed = Duration::from_millis(2)..=LONGEST_SPAN;
         require(allowed.contains(&grace), "grace", grace, "from 2 ms to 100 years")?;
         let classes = Classes::new(&classes, &identity, L::Metrics::NAMES)?;
-        let shared = Shared::new(finish(own)?, options, classes)?;
+        let shared =
+            Shared::new(Draft { settings: finish(own)?, options, overrides }, choose, classes)?;
         for warning in lost {
             tracing::warn!(name = identity.name.as_str(), "{warning}");
         }
@@ -103,11 +116,6 @@ macro_rules! limiter_methods {
         pub fn label_tenants(mut self, label: bool) -> Self {
             self.settings.classes.label_tenants = label;
             self
-        }
-
-        #[cfg(feature = "serde")]
-        pub(crate) fn options_mut(&mut self) -> &mut crate::admission::Options {
-            &mut self.settings.options
         }
     };
 }
@@ -217,8 +225,8 @@ macro_rules! handle_methods {
 
         /// Turns enforcement off, or with `false` on. When it goes off, all who wait are let through.
         pub fn set_observe_only(&self, observe_only: bool) {
-            let result = self.limiters.reconfigure(|_, options| {
-                options.observe_only = observe_only;
+            let result = self.limiters.reconfigure(|draft| {
+                draft.options.observe_only = observe_only;
                 Ok(())
             });
             debug_assert!(result.is_ok(), "either value goes with any other settings");
@@ -226,8 +234,8 @@ macro_rules! handle_methods {
 
         /// Turns the builder's `adaptive_lifo` on or off. It is an error in back-pressure mode.
         pub fn set_adaptive_lifo(&self, adaptive_lifo: bool) -> Result<(), InvalidSetting> {
-            self.limiters.reconfigure(|_, options| {
-                options.adaptive_lifo = adaptive_lifo;
+            self.limiters.reconfigure(|draft| {
+                draft.options.adaptive_lifo = adaptive_lifo;
                 Ok(())
             })
         }

@@ -18,7 +18,7 @@ use super::{
     rules::{Request, Route},
     waiter::{Failure, Pass, Waiter, exempt},
 };
-use crate::{class::Class, clock::NEVER, error::Rejected, request::Inspect};
+use crate::{class::Class, clock::NEVER, cost::Cost, error::Rejected, request::Inspect};
 
 /// The most limiters in one stack.
 pub(crate) const MAX_STAGES: usize = 8;
@@ -34,7 +34,7 @@ struct Rank {
 /// One request's dealings with one limiter of a stack.
 pub(crate) struct Stage<P: Pass> {
     waiter: Waiter<P::Limit>,
-    cost: u64,
+    cost: Cost,
     rank: Rank,
     /// Whether it has had to wait for a turn here.
     was_held_back: bool,
@@ -59,7 +59,7 @@ impl<P: Pass> Stage<P> {
             Rank { is_overall: keyed.is_none(), kind: P::Limit::KIND, serial: limiters.serial };
         Self {
             waiter: Waiter::new(keyed.unwrap_or_else(|| limiters.main_ref())),
-            cost: inspect.map_or(1, |it| it.cost(request)),
+            cost: inspect.map_or(Cost::ONE, |it| it.cost(request)),
             rank,
             was_held_back: false,
             is_exempt,

@@ -96,10 +96,21 @@ impl Classes {
             identity: identity.clone(),
             depths: Default::default(),
         };
-        for (tenant, &weight) in &settings.weights {
-            with_key(tenant, |tenant| classes.set_weight(tenant, weight))?;
-        }
-        Ok(classes)
+        classes.set_weights(settings).map(|()| classes)
+    }
+
+    pub(super) fn set_weights(&self, settings: &ClassSettings) -> Result<(), InvalidSetting> {
+        let mut weights = settings.weights.iter();
+        weights.try_for_each(|(tenant, &weight)| with_key(tenant, |it| self.set_weight(it, weight)))
+    }
+
+    pub(super) fn identity(&self) -> &Identity {
+        &self.identity
+    }
+
+    #[cfg(feature = "serde")]
+    pub(super) fn labels_tenants(&self) -> bool {
+        self.by_tenant.is_some()
     }
 
     pub(crate) fn set_weight(&self, tenant: &str, value: f64) -> Result<(), InvalidSetting> {

@@ -3,6 +3,8 @@
 use std::{
     collections::HashMap,
     fmt::Display,
+    hash::Hash,
+    iter,
     sync::{
         Arc, OnceLock, Weak,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -13,9 +15,7 @@ use std::{
 use super::{
     classes::Classes,
     limiter::{Limiter, LimiterRef},
-    policy::Demand,
-    rules::Options,
-    settings::{Limit, Shared},
+    settings::{Draft, Limit, Shared},
     telemetry::Telemetry,
 };
 use crate::{
@@ -26,7 +26,7 @@ use crate::{
     telemetry::Identity,
 };
 
-/// Keys that find the table full share this many limiters, by hash.
+/// Keys that find the table full share this many limiters, by hash. Each override has as many more.
 const OVERFLOW_LIMITERS: usize = 16;
 const OVERFLOW_KEY: &str = "(overflow)";
 
@@ -35,7 +35,7 @@ pub(crate) struct Limiters<L: Limit> {
     shared: Arc<Shared<L>>,
     /// Made for the first key, since most layers have none.
     keys: OnceLock<Keys<L>>,
-    key_settings: KeySettings,
+    pub(super) key_settings: KeySettings,
     /// Rises with each layer that is built. It gives layers an order that is the same everywhere.
     pub(crate) serial: u64,
 }
@@ -46,8 +46,11 @@ struct Keys<L: Limit> {
     overflow: Mutex<Overflow<L>>,
 }
 
+/// Only keys with the same override share a limiter.
+type OverflowPlace<L> = (usize, Option<<L as Limit>::Override>);
+
 struct Overflow<L: Limit> {
-    limiters: [Option<Arc<Limiter<L>>>; OVERFLOW_LIMITERS],
+    limiters: HashMap<OverflowPlace<L>, Arc<Limiter<L>>>,
     /// By hash, the keys that have sent requests to these. Such a request holds the `Arc`.
     guests: HashMap<u64, Weak<()>>,
 }
@@ -57,7 +60,7 @@ impl<L: Limit> Limiters<L> {
         static NEXT_SERIAL: AtomicU64 = AtomicU64::new(0);
         let shared = Arc::new(shared);
         Arc::new(Self {
-            main: Limiter::new(shared.clone(), None, Arc::new(Telemetry::new(identity))),
+            main: Limiter::new(shared.clone(), None, None, Arc::new(Telemetry::new(identity))),
             shared,
             keys: OnceLock::new(),
             key_settings: keys,
@@ -90,7 +93,7 @@ impl<L: Limit> Limiters<L> {
     pub(crate) fn for_key_at(&self, key: &str, now: Duration) -> LimiterRef<L> {
         let keys = self.keys.get_or_init(|| Keys {
             table: KeyTable::new(self.key_settings),
-            overflow: Mutex::new(Overflow { limiters: Default::default(), guests: HashMap::new() }),
+            overflow: Mutex::new(Overflow { limiters: HashMap::new(), guests: HashMap::new() }),
         });
         match keys.table.touch(key, now) {
             Some(limiter) => LimiterRef::own(limiter),
@@ -102,8 +105,11 @@ impl<L: Limit> Limiters<L> {
     pub(crate) fn find(&self, key: impl Display) -> Option<Arc<Limiter<L>>> {
         let Keys { table, overflow } = self.keys.get()?;
         with_key(key, |key| {
-            let index = table.hash(key) as usize % OVERFLOW_LIMITERS;
-            table.get(key).or_else(|| overflow.lock().limiters[index].clone())
+            table.get(key).or_else(|| {
+                let place =
+                    self.overflow_place(key, table.hash(key), self.shared.choose(key).as_ref());
+                overflow.lock().limiters.get(&place).cloned()
+            })
         })
     }
 
@@ -111,66 +117,103 @@ impl<L: Limit> Limiters<L> {
         self.keys.get().map_or(0, |keys| keys.table.len())
     }
 
+    /// The main limiter, and those of all keys.
+    pub(crate) fn all(&self) -> impl Iterator<Item = Arc<Limiter<L>>> {
+        let of_keys = self.keys.get().into_iter().flat_map(|keys| {
+            let overflow: Vec<_> = keys.overflow.lock().limiters.values().cloned().collect();
+            keys.table.values().chain(overflow)
+        });
+        iter::once(self.main.clone()).chain(of_keys)
+    }
+
     /// Changes the settings of every limiter, present and future, or on an error of none.
     pub(crate) fn reconfigure(
         &self,
-        change: impl FnOnce(&mut L::Settings, &mut Options) -> Result<(), InvalidSetting>,
+        change: impl FnOnce(&mut Draft<L>) -> Result<(), InvalidSetting>,
     ) -> Result<(), InvalidSetting> {
         self.shared.change(change)?;
         // Taking a limiter's lock makes it adopt the change.
-        drop(self.main.lock());
-        if let Some(keys) = self.keys.get()
-            && !L::may_reconfigure_late(&self.shared.latest().settings)
-        {
-            let overflow = keys.overflow.lock().limiters.clone();
-            keys.table
-                .values()
-                .chain(overflow.into_iter().flatten())
-                .for_each(|it| drop(it.lock()));
+        match L::may_reconfigure_late(&self.shared.defaults().settings) {
+            true => drop(self.main.lock()),
+            false => self.all().for_each(|limiter| drop(limiter.lock())),
         }
         Ok(())
     }
 
+    /// Gives a key settings of its own, or with `None` takes them away.
+    pub(crate) fn set_override(
+        &self,
+        key: impl Display,
+        value: Option<L::Override>,
+    ) -> Result<(), InvalidSetting> {
+        let limiter = with_key(key, |key| {
+            self.shared.set_override(key, value)?;
+            Ok(self.keys.get().and_then(|keys| keys.table.get(key)))
+        })?;
+        limiter.iter().for_each(|limiter| drop(limiter.lock()));
+        Ok(())
+    }
+
+    fn overflow_place(
+        &self,
+        key: &str,
+        hash: u64,
+        chosen: Option<&L::Override>,
+    ) -> OverflowPlace<L> {
+        (hash as usize % OVERFLOW_LIMITERS, self.shared.override_of(key, chosen))
+    }
+
     #[cold]
     fn for_new_key(&self, keys: &Keys<L>, key: &str, now: Duration) -> LimiterRef<L> {
+        let (hash, chosen) = (keys.table.hash(key), self.shared.choose(key));
+        let place = self.overflow_place(key, hash, chosen.as_ref());
         let Overflow { limiters, guests } = &mut *keys.overflow.lock();
-        let hash = keys.table.hash(key);
-        let shared = &mut limiters[hash as usize % OVERFLOW_LIMITERS];
-        shared.take_if(|shared| is_unused(shared));
+        if limiters.get(&place).is_some_and(is_unused) {
+            limiters.remove(&place);
+        }
+        let shared = limiters.get(&place);
         // While the key has requests in the overflow, a limiter of its own would double its limit.
-        if let (Some(shared), Some(guest)) = (&shared, guests.get(&hash).and_then(Weak::upgrade)) {
+        if let (Some(shared), Some(guest)) = (shared, guests.get(&hash).and_then(Weak::upgrade)) {
             return LimiterRef::guest(shared.clone(), guest);
         }
-        let own = keys.table.get_or_insert(key, now, || self.new_limiter(key, shared.as_deref()));
+        let own = keys.table.get_or_insert(key, now, || self.new_limiter(key, chosen, shared));
         if let Some(own) = own {
             return LimiterRef::own(own);
         }
-        if guests.len() == guests.capacity() {
-            guests.retain(|_, guest| guest.strong_count() > 0);
-            // Room to spare, or the next key would have to look through them all again.
-            guests.reserve(guests.len());
-        }
+        make_room(guests, |guest| guest.strong_count() == 0);
+        make_room(limiters, is_unused);
         let guest = Arc::new(());
         guests.insert(hash, Arc::downgrade(&guest));
-        let shared = shared.get_or_insert_with(|| self.new_limiter(OVERFLOW_KEY, None));
-        LimiterRef::guest(shared.clone(), guest)
+        let new = |(_, value): &(_, Option<_>)| self.new_limiter(OVERFLOW_KEY, value.clone(), None);
+        LimiterRef::guest(limiters.entry(place).or_insert_with_key(new).clone(), guest)
     }
 
-    /// The running slot or pause of `overflow` may be this key's, so the new limiter waits it out.
-    fn new_limiter(&self, key: &str, overflow: Option<&Limiter<L>>) -> Arc<Limiter<L>> {
+    fn new_limiter(
+        &self,
+        key: &str,
+        chosen: Option<L::Override>,
+        overflow: Option<&Arc<Limiter<L>>>,
+    ) -> Arc<Limiter<L>> {
         let telemetry = match self.key_settings.label {
             true => Arc::new(Telemetry::new(self.main.telemetry.identity.with("key", key))),
             false => self.main.telemetry.clone(),
         };
-        let limiter = Limiter::new(self.shared.clone(), Some(key), telemetry);
-        let busy_until = overflow.and_then(|overflow| {
-            let queue = &mut overflow.lock_unsettled(overflow.clock().now()).queue;
-            let now = queue.now();
-            queue.policy().next_slot(now, Demand::NONE).time()
-        });
-        if let Some(time) = busy_until {
-            limiter.lock().queue.policy().hold_until(time);
+        let limiter = Limiter::new(self.shared.clone(), Some(key), chosen, telemetry);
+        if let Some(overflow) = overflow {
+            // Nobody else can reach the new limiter yet, so both locks may be held.
+            let shared = &mut overflow.lock_unsettled(overflow.clock().now()).queue;
+            let now = shared.now();
+            limiter.lock_unsettled(now).queue.policy().inherit(now, shared.policy());
         }
         limiter
+    }
+}
+
+/// Before a map would grow, drops the entries that are no longer needed.
+fn make_room<K: Eq + Hash, V>(map: &mut HashMap<K, V>, is_over: impl Fn(&V) -> bool) {
+    if map.len() == map.capacity() {
+        map.retain(|_, value| !is_over(value));
+        // Room to spare, or the next key would have to look through them all again.
+        map.reserve(map.len());
     }
 }

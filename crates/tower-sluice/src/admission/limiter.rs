@@ -37,7 +37,7 @@ pub(crate) struct Limiter<L: Limit> {
 
 pub(crate) struct State<L: Limit> {
     pub(crate) queue: WaitQueue<L>,
-    pub(crate) current: Arc<Versioned<L::Settings>>,
+    pub(crate) current: Arc<Versioned<L>>,
     alerts: Option<Box<Alerts>>,
 }
 
@@ -61,10 +61,12 @@ impl<L: Limit> Limiter<L> {
     pub(super) fn new(
         shared: Arc<Shared<L>>,
         key: Option<&str>,
+        chosen: Option<L::Override>,
         telemetry: Arc<Telemetry<L::Metrics>>,
     ) -> Arc<Self> {
         Arc::new_cyclic(|this| {
-            let (current, new_waker) = (shared.latest(), &|| LimiterWaker::of(this.clone()));
+            let current = shared.latest(key.map(str::as_bytes), chosen);
+            let new_waker = &|| LimiterWaker::of(this.clone());
             let setup = Setup { key, clock: shared.clock, telemetry: &telemetry, new_waker };
             let mut queue = WaitQueue::new(L::new(&current.settings, setup));
             follow_observe_only(&mut queue, &current);
@@ -173,7 +175,8 @@ impl<L: Limit> Limiter<L> {
 
     #[cold]
     fn adopt_settings(&self, State { queue, current, .. }: &mut State<L>) {
-        let old = mem::replace(current, self.shared.latest());
+        let key = self.key.as_ref().map(StoredKey::bytes);
+        let old = mem::replace(current, self.shared.latest(key, current.chosen.clone()));
         queue.set_time(current.changed_at);
         queue.change_rules(&old.rules, &current.rules);
         let now = queue.now();
@@ -254,7 +257,7 @@ impl<L: Limit> Limiter<L> {
     }
 }
 
-fn follow_observe_only<L: Limit>(queue: &mut WaitQueue<L>, current: &Versioned<L::Settings>) {
+fn follow_observe_only<L: Limit>(queue: &mut WaitQueue<L>, current: &Versioned<L>) {
     let (observe_only, now) = (current.rules.options.observe_only, queue.now());
     match (queue.is_open(), observe_only) {
         (false, true) => queue.policy().start_observing(&current.settings),

@@ -60,8 +60,11 @@ mod limiter;
 mod list;
 mod mode;
 mod observe;
+mod overrides;
 mod policy;
 mod queue;
+#[cfg(feature = "serde")]
+mod rebuild;
 mod rules;
 mod service;
 mod settings;
@@ -70,7 +73,7 @@ mod timer;
 mod waiter;
 
 #[cfg(feature = "serde")]
-pub(crate) use self::rules::Options;
+pub(crate) use self::overrides::OverrideTable;
 pub(crate) use self::{
     acquire::{Acquiring, Wanted},
     backpressure::unreserve,
@@ -82,7 +85,7 @@ pub(crate) use self::{
     limiter::{Limiter, LimiterRef, Time},
     observe::Forecast,
     policy::{ClockUse, Kind, Policy},
-    rules::{QueueLimits, Request, Route, Rules},
+    rules::{MaxCost, QueueLimits, Request, Route, Rules},
     service::ServiceState,
     settings::{Limit, Setup},
     telemetry::{LayerMetrics, MetricNames, Telemetry, metric_names},

@@ -52,7 +52,7 @@ impl Forecast {
         let expires = now.saturating_add(max_wait).min(request.deadline);
         if request.deadline <= now {
             Self::Refuse(RejectReason::DeadlineExceeded)
-        } else if request.cost > rules.max_cost {
+        } else if !rules.max_cost.allows(request.cost) {
             Self::Refuse(RejectReason::CostTooHigh)
         } else if slot == NextSlot::Now {
             Self::Send

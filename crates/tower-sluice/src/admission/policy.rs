@@ -5,7 +5,10 @@ use std::{
     time::Duration,
 };
 
-use crate::clock::NEVER;
+use crate::{
+    clock::NEVER,
+    cost::{Cost, Unit},
+};
 
 /// Some requests, and their total cost.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -15,6 +18,8 @@ pub struct Demand {
     pub requests: u64,
     /// The sum of their costs.
     pub cost: u64,
+    /// How much of that is [output](Cost::output).
+    pub output: u64,
 }
 
 impl Demand {
@@ -23,7 +28,31 @@ impl Demand {
 
     /// `requests` requests that cost `cost` together.
     pub const fn new(requests: u64, cost: u64) -> Self {
-        Self { requests, cost }
+        Self { requests, cost, output: 0 }
+    }
+
+    /// One request.
+    #[inline]
+    pub(crate) const fn of(cost: Cost) -> Self {
+        Self { requests: 1, cost: cost.total(), output: cost.output() }
+    }
+
+    /// How much it is for a rate that counts `unit`.
+    #[inline(always)]
+    pub fn count(self, unit: Unit) -> u64 {
+        match unit {
+            Unit::Requests => self.requests,
+            Unit::Cost => self.cost,
+            Unit::Input => self.cost.saturating_sub(self.output),
+            Unit::Output => self.output,
+        }
+    }
+
+    /// `count` requests that cost what these do on average, or 1 if there are none.
+    pub(crate) fn typical(self, count: u64) -> Self {
+        let scaled =
+            |sum: u64, usual| count.saturating_mul(sum.checked_div(self.requests).unwrap_or(usual));
+        Self { requests: count, cost: scaled(self.cost, 1), output: scaled(self.output, 0) }
     }
 }
 
@@ -32,10 +61,11 @@ impl Add for Demand {
 
     #[inline]
     fn add(self, other: Self) -> Self {
-        Self::new(
-            self.requests.saturating_add(other.requests),
-            self.cost.saturating_add(other.cost),
-        )
+        Self {
+            requests: self.requests.saturating_add(other.requests),
+            cost: self.cost.saturating_add(other.cost),
+            output: self.output.saturating_add(other.output),
+        }
     }
 }
 
@@ -44,10 +74,11 @@ impl Sub for Demand {
 
     #[inline]
     fn sub(self, other: Self) -> Self {
-        Self::new(
-            self.requests.saturating_sub(other.requests),
-            self.cost.saturating_sub(other.cost),
-        )
+        Self {
+            requests: self.requests.saturating_sub(other.requests),
+            cost: self.cost.saturating_sub(other.cost),
+            output: self.output.saturating_sub(other.output),
+        }
     }
 }
 
@@ -104,12 +135,12 @@ pub(crate) trait Policy {
     /// What the policy needs to be given back when a request ends.
     type Receipt;
 
-    /// When a request may leave, if `ahead` leaves before it.
-    fn next_slot(&mut self, now: Duration, ahead: Demand) -> NextSlot;
+    /// When a request of `cost` may leave, if `ahead` leaves before it.
+    fn next_slot(&mut self, now: Duration, ahead: Demand, cost: Cost) -> NextSlot;
 
     /// Charges a request that leaves now, whether or not its slot has come, while `waiting` others
     /// stay behind.
-    fn charge(&mut self, now: Duration, cost: u64, waiting: usize) -> Self::Receipt;
+    fn charge(&mut self, now: Duration, cost: Cost, waiting: usize) -> Self::Receipt;
 
     /// Whether a new policy in place of this one would let nothing through early.
     fn is_idle(&mut self, now: Duration) -> bool;

@@ -6,13 +6,30 @@ use std::{
     time::Duration,
 };
 
-use crate::{class::Class, clock::NEVER};
+use crate::{class::Class, clock::NEVER, cost::Cost};
 
 /// The bounds of a queue in queue mode.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct QueueLimits {
     pub(crate) capacity: usize,
     pub(crate) max_wait: Duration,
+}
+
+/// The highest cost that one request may have.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct MaxCost {
+    pub(crate) total: u64,
+    pub(crate) input: u64,
+    pub(crate) output: u64,
+}
+
+impl MaxCost {
+    pub(crate) const ANY: Self = Self { total: u64::MAX, input: u64::MAX, output: u64::MAX };
+
+    #[inline(always)]
+    pub(super) fn allows(self, cost: Cost) -> bool {
+        cost.total() <= self.total && cost.input() <= self.input && cost.output() <= self.output
+    }
 }
 
 /// The settings that both kinds of limiter have.
@@ -28,8 +45,7 @@ pub(crate) struct Options {
 pub(crate) struct Rules {
     /// `None` in back-pressure mode.
     pub(crate) limits: Option<QueueLimits>,
-    /// The highest cost that one request may have.
-    pub(super) max_cost: u64,
+    pub(super) max_cost: MaxCost,
     pub(crate) options: Options,
 }
 
@@ -51,7 +67,7 @@ impl Route {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Request {
-    pub(crate) cost: u64,
+    pub(crate) cost: Cost,
     /// The request's own deadline, or `NEVER`.
     pub(crate) deadline: Duration,
     /// With `None`, it keeps its turn for as long as it waits downstream.
@@ -63,6 +79,6 @@ impl Request {
     /// One of which nothing is read.
     #[inline]
     pub(crate) fn plain(route: Route) -> Self {
-        Self { cost: 1, deadline: NEVER, route: Some(route), class: Class::NONE }
+        Self { cost: Cost::ONE, deadline: NEVER, route: Some(route), class: Class::NONE }
     }
 }

@@ -1,52 +1,32 @@
 //! The builder.
 
 use std::{
+    ops::RangeInclusive,
     sync::Arc,
     time::{Duration, SystemTime},
 };
 
 use super::{
-    AdaptiveConcurrencyLimitLayer, Algorithm, Auto, Handle, UntilResponse,
-    control::Bounds,
-    policy::{self, MakeAlgorithm},
-    server::{self, ServerAlgorithm},
+    AdaptiveConcurrencyLimitLayer, Algorithm, Handle, UntilResponse, control::Bounds,
+    settings::Given,
 };
 use crate::{
     Backpressure, DefaultClassifier, Inspect, Inspector, InvalidSetting, Mode, Queue,
     admission::{BuilderSettings, QueueLimits, limiter_methods, queue_methods},
-    clock::wall_origin,
-    error::require,
     macros::debug_fields,
-    sync::Mutex,
 };
 
 /// Builds an [`AdaptiveConcurrencyLimitLayer`].
 #[derive(Clone)]
 #[must_use]
 pub struct Builder<M = Backpressure, C = DefaultClassifier, H = UntilResponse> {
-    settings: BuilderSettings<Settings>,
+    pub(crate) settings: BuilderSettings<Given, Bounds>,
     mode: M,
     classifier: C,
     hold: H,
 }
 
 debug_fields!(Builder < M, C, H > {});
-
-#[derive(Clone)]
-struct Settings {
-    algorithm: MakeAlgorithm,
-    initial: Option<usize>,
-    min: Option<usize>,
-    max: Option<usize>,
-    is_server: bool,
-    queue: Option<QueueLimits>,
-    wall_time: Option<SystemTime>,
-}
-
-fn copies_of(algorithm: impl Algorithm + Clone) -> MakeAlgorithm {
-    let prototype = Mutex::new(algorithm);
-    Arc::new(move || Box::new(prototype.lock().clone()))
-}
 
 impl AdaptiveConcurrencyLimitLayer {
     /// Starts a builder. Every setting has a default.
@@ -57,15 +37,7 @@ impl AdaptiveConcurrencyLimitLayer {
 
 impl Builder {
     fn new() -> Self {
-        let settings = BuilderSettings::new(Settings {
-            algorithm: copies_of(Auto::default()),
-            initial: None,
-            min: None,
-            max: None,
-            is_server: false,
-            queue: None,
-            wall_time: None,
-        });
+        let settings = BuilderSettings::new(Given::default());
         Self { settings, mode: Backpressure, classifier: DefaultClassifier, hold: UntilResponse }
     }
 }
@@ -73,9 +45,9 @@ impl Builder {
 impl<M, C, H> Builder<M, C, H> {
     limiter_methods!();
 
-    /// What decides the limit. Each key gets a clone. Default: [`Auto`].
+    /// What decides the limit. Each key gets a clone. Default: [`Auto`](super::Auto).
     pub fn algorithm(mut self, algorithm: impl Algorithm + Clone) -> Self {
-        self.settings.own.algorithm = copies_of(algorithm);
+        self.settings.own.set_algorithm(algorithm);
         self
     }
 
@@ -98,9 +70,25 @@ impl<M, C, H> Builder<M, C, H> {
         self
     }
 
+    /// Gives some keys their own lowest and highest limit, such as `Some(2..=8)`. `None` leaves a key
+    /// with the builder's. Under [`Fixed`](super::Fixed), make both the key's limit.
+    ///
+    /// It is asked when a key gets its limit, and again if the key comes back after eviction. Bounds
+    /// that are invalid count as `None`, with a warning. A config's `key_bounds` and the handle's
+    /// [`set_bounds_for`](Handle::set_bounds_for) go before it.
+    pub fn bounds_for(
+        mut self,
+        bounds: impl Fn(&str) -> Option<RangeInclusive<usize>> + Send + Sync + 'static,
+    ) -> Self {
+        let choose =
+            move |key: &str| bounds(key).map(|it| Bounds { min: *it.start(), max: *it.end() });
+        self.settings.choose = Some(Arc::new(choose));
+        self
+    }
+
     /// The wall time at `build()`, in place of the system's. It moves on with tokio's clock.
     ///
-    /// [`Auto`] times its experiments by it, so a test that must repeat exactly should set it.
+    /// [`Auto`](super::Auto) times its experiments by it, so a test that must repeat exactly should set it.
     pub fn wall_time(mut self, time: SystemTime) -> Self {
         self.settings.own.wall_time = Some(time);
         self
@@ -136,13 +124,13 @@ impl<M, C, H> Builder<M, C, H> {
     where
         M: Mode,
     {
-        let Settings { queue, is_server, .. } = &mut self.settings.own;
+        let Given { queue, is_server, .. } = &mut self.settings.own;
         queue.get_or_insert(QueueLimits { capacity: 10_000, max_wait: Duration::from_secs(1) });
         *is_server = true;
         self.map_mode(Mode::into_queue)
     }
 
-    #[cfg(any(feature = "grpc", feature = "serde"))]
+    #[cfg(feature = "grpc")]
     pub(crate) fn queue_mut(&mut self) -> &mut Option<QueueLimits> {
         &mut self.settings.own.queue
     }
@@ -161,7 +149,7 @@ impl<M, C, H> Builder<M, C, H> {
     /// Checks the settings and makes the layer's state.
     pub fn build(self) -> Result<AdaptiveConcurrencyLimitLayer<M, C, H>, InvalidSetting> {
         let Self { settings, mode, classifier, hold } = self;
-        let handle = Handle { limiters: settings.build(Settings::check)? };
+        let handle = Handle { limiters: settings.build(Given::check)? };
         Ok(AdaptiveConcurrencyLimitLayer { handle, mode, classifier, hold })
     }
 }
@@ -179,39 +167,6 @@ impl<I, C, H> Builder<Queue<I>, C, H> {
     where
         I: Inspector<Req>,
     {
-        self.map_mode(|mode| Queue(mode.0.to_inspect().and_cost(cost)))
-    }
-}
-
-impl Settings {
-    fn check(self) -> Result<policy::Settings, InvalidSetting> {
-        let Self { algorithm, initial, min, max, is_server, queue, wall_time } = self;
-        let prototype = algorithm();
-        prototype.validate()?;
-        let own = (prototype.default_initial_limit(), prototype.default_max_limit());
-        // An algorithm that starts at its maximum, as `Fixed` does, has been told its limit.
-        let (usual_initial, usual) = match own {
-            (initial, max) if is_server && initial < max => (server::INITIAL_LIMIT, server::BOUNDS),
-            (initial, max) => (initial, Bounds { min: 1, max }),
-        };
-        let max = max.unwrap_or(usual.max);
-        let min = min.unwrap_or(usual.min.min(max).min(initial.unwrap_or(max)).max(1));
-        let bounds = Bounds::new(min, max)?;
-        if let Some(initial) = initial {
-            let range = format_args!("from the minimum, {min}, to the maximum, {}", bounds.max);
-            require((min..=bounds.max).contains(&initial), "initial_concurrency", initial, range)?;
-        }
-        let initial = initial.unwrap_or(usual_initial);
-        let algorithm = match is_server {
-            true => Arc::new(move || Box::new(ServerAlgorithm::new(algorithm())) as _),
-            false => algorithm,
-        };
-        Ok(policy::Settings {
-            wall_origin: wall_origin(wall_time)?,
-            algorithm,
-            initial,
-            bounds,
-            queue,
-        })
+        self.map_mode(|mode| Queue(mode.0.to_inspect().and_cost(move |it| cost(it).into())))
     }
 }

@@ -12,14 +12,14 @@ use crate::{
 /// The highest concurrency limit.
 pub(super) const MAX_LIMIT: usize = 1_000_000;
 
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Bounds {
-    pub(super) min: usize,
-    pub(super) max: usize,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Bounds {
+    pub(crate) min: usize,
+    pub(crate) max: usize,
 }
 
 impl Bounds {
-    pub(super) fn new(min: usize, max: usize) -> Result<Self, InvalidSetting> {
+    pub(crate) fn new(min: usize, max: usize) -> Result<Self, InvalidSetting> {
         let range = format_args!("from 1 to {MAX_LIMIT}");
         require((1..=MAX_LIMIT).contains(&max), "max_concurrency_limit", max, range)?;
         let range = format_args!("from 1 to the maximum, {max}");

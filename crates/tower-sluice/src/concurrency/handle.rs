@@ -1,6 +1,6 @@
 //! Watching and changing a running limit.
 
-use std::{sync::Arc, time::Duration};
+use std::{fmt::Display, ops::RangeInclusive, sync::Arc, time::Duration};
 
 use super::{Evidence, Reason, control::Bounds, policy::ConcurrencyPolicy};
 use crate::{
@@ -11,7 +11,7 @@ use crate::{
 
 /// Watches and changes an adaptive limit while traffic flows. Cheap to clone.
 ///
-/// Changes apply to every key.
+/// A method that ends in `_for` is for one key, and the others are for all.
 #[derive(Clone)]
 pub struct Handle {
     pub(crate) limiters: Arc<Limiters<ConcurrencyPolicy>>,
@@ -25,7 +25,9 @@ debug_fields!(Handle {});
 pub struct Snapshot {
     /// How many requests may be in flight.
     pub limit: usize,
-    /// How many are.
+    /// The lowest and the highest that the limit may be.
+    pub bounds: RangeInclusive<usize>,
+    /// How many are in flight.
     pub in_flight: usize,
     /// How many wait for a slot.
     pub waiting: usize,
@@ -56,19 +58,36 @@ impl Handle {
     handle_methods!(snapshot);
 
     /// Changes `min_concurrency` and `max_concurrency_limit`, and moves the limit inside them.
+    /// Keys that have their own bounds keep those.
     pub fn set_bounds(&self, min: usize, max: usize) -> Result<(), InvalidSetting> {
-        self.limiters.reconfigure(|settings, _| {
-            settings.bounds = Bounds::new(min, max)?;
+        self.limiters.reconfigure(|draft| {
+            draft.settings.set_bounds(Bounds::new(min, max)?);
             Ok(())
         })
+    }
+
+    /// Gives one key its own bounds. They stay until they are cleared, even if the key is evicted.
+    pub fn set_bounds_for(
+        &self,
+        key: impl Display,
+        min: usize,
+        max: usize,
+    ) -> Result<(), InvalidSetting> {
+        self.limiters.set_override(key, Some(Bounds { min, max }))
+    }
+
+    /// Takes away what [`set_bounds_for`](Self::set_bounds_for) or a config gave a key.
+    pub fn clear_bounds_for(&self, key: impl Display) {
+        let result = self.limiters.set_override(key, None);
+        debug_assert!(result.is_ok(), "the settings were valid before");
     }
 
     /// Changes the queue's capacity and wait timeout. It is an error in back-pressure mode.
     ///
     /// Requests that already wait keep their place, and at least the time that they were given.
     pub fn set_queue(&self, capacity: usize, max_wait: Duration) -> Result<(), InvalidSetting> {
-        self.limiters.reconfigure(|settings, _| {
-            let queue = settings.queue.as_mut().ok_or_else(|| {
+        self.limiters.reconfigure(|draft| {
+            let queue = draft.settings.given.queue.as_mut().ok_or_else(|| {
                 InvalidSetting::new("queue", (capacity, max_wait), "unset in back-pressure mode")
             })?;
             *queue = QueueLimits { capacity, max_wait };
@@ -86,6 +105,7 @@ fn snapshot(limiter: &Limiter<ConcurrencyPolicy>) -> Snapshot {
     let ConcurrencyPolicy { control, in_flight, .. } = queue.policy();
     Snapshot {
         limit: control.limit(),
+        bounds: control.min_limit()..=control.max_limit(),
         in_flight: *in_flight,
         waiting,
         reason: control.reason,

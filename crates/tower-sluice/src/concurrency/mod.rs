@@ -32,6 +32,7 @@ mod policy;
 mod reason;
 mod server;
 mod service;
+mod settings;
 mod slot;
 mod telemetry;
 mod timing;
@@ -51,3 +52,5 @@ pub use self::{
     service::AdaptiveConcurrencyLimit,
     slot::{Hold, Slot, UntilResponse},
 };
+#[cfg(feature = "serde")]
+pub(crate) use self::{control::Bounds, settings::Given};

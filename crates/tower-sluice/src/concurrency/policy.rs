@@ -2,18 +2,18 @@
 
 use std::{
     panic::{AssertUnwindSafe, catch_unwind},
-    sync::Arc,
     time::Duration,
 };
 
 use super::{
     Algorithm, Control, Reason,
     control::Bounds,
+    settings::Settings,
     telemetry::{Metrics, Reported},
     timing::Timing,
 };
 use crate::{
-    Outcome,
+    Cost, InvalidSetting, Outcome,
     admission::{
         ClockUse, Demand, Forecast, Kind, Limit, NextSlot, Observation, Policy, QueueLimits,
         Request, Rules, Setup,
@@ -23,17 +23,6 @@ use crate::{
 
 /// A spaced start that is late by less than this, as timers are, doesn't delay the next one.
 const SPACING_ALLOWANCE: Duration = Duration::from_millis(2);
-
-pub(super) type MakeAlgorithm = Arc<dyn Fn() -> Box<dyn Algorithm> + Send + Sync>;
-
-#[derive(Clone)]
-pub(crate) struct Settings {
-    pub(super) wall_origin: Duration,
-    pub(super) algorithm: MakeAlgorithm,
-    pub(super) initial: usize,
-    pub(super) bounds: Bounds,
-    pub(super) queue: Option<QueueLimits>,
-}
 
 pub(crate) struct ConcurrencyPolicy {
     pub(super) in_flight: usize,
@@ -108,6 +97,11 @@ impl ConcurrencyPolicy {
         !self.control.spacing().is_zero() || self.control.paused_until > now
     }
 
+    fn restart(&mut self, settings: &Settings, limit: usize) {
+        (self.algorithm, self.first_sequence) = (settings.new_algorithm(), self.control.started);
+        self.control.restart(limit);
+    }
+
     fn earliest_start(&self) -> Duration {
         (self.last_start + self.control.spacing()).max(self.control.paused_until)
     }
@@ -131,7 +125,7 @@ impl Policy for ConcurrencyPolicy {
     type Receipt = Timing;
 
     #[inline(always)]
-    fn next_slot(&mut self, now: Duration, ahead: Demand) -> NextSlot {
+    fn next_slot(&mut self, now: Duration, ahead: Demand, _cost: Cost) -> NextSlot {
         if self.is_paced(now) {
             let count = u32::try_from(ahead.requests).unwrap_or(u32::MAX);
             let spaced_out = self.control.spacing().saturating_mul(count);
@@ -145,7 +139,7 @@ impl Policy for ConcurrencyPolicy {
     }
 
     #[inline(always)]
-    fn charge(&mut self, now: Duration, _cost: u64, waiting: usize) -> Timing {
+    fn charge(&mut self, now: Duration, _cost: Cost, waiting: usize) -> Timing {
         let spacing = self.control.spacing();
         let due = (!spacing.is_zero()).then(|| self.last_start + spacing);
         self.last_start = due.filter(|&due| now <= due + SPACING_ALLOWANCE).unwrap_or(now);
@@ -202,6 +196,7 @@ impl Policy for ConcurrencyPolicy {
 
 impl Limit for ConcurrencyPolicy {
     type Settings = Settings;
+    type Override = Bounds;
     type Metrics = Metrics;
 
     fn new(settings: &Settings, setup: Setup<'_, Metrics>) -> Self {
@@ -209,7 +204,7 @@ impl Limit for ConcurrencyPolicy {
             in_flight: 0,
             upstream_backlog: 0,
             control: Control::new(settings.initial, settings.bounds, settings.wall_origin),
-            algorithm: (settings.algorithm)(),
+            algorithm: settings.new_algorithm(),
             last_start: Duration::ZERO,
             first_sequence: 0,
             observation: None,
@@ -217,13 +212,24 @@ impl Limit for ConcurrencyPolicy {
         }
     }
 
-    fn queue_limits(settings: &Settings) -> Option<QueueLimits> {
-        settings.queue
+    fn with_override(settings: &Settings, bounds: &Bounds) -> Result<Settings, InvalidSetting> {
+        let bounds = Bounds::new(bounds.min, bounds.max)?;
+        Ok(Settings { bounds, is_override: true, ..settings.clone() })
     }
 
-    fn reconfigure(&mut self, _now: Duration, _old: &Settings, new: &Settings) {
+    fn queue_limits(settings: &Settings) -> Option<QueueLimits> {
+        settings.given.queue
+    }
+
+    fn reconfigure(&mut self, _now: Duration, old: &Settings, new: &Settings) {
         self.control.bounds = new.bounds;
-        self.control.set_limit(self.control.limit(), Reason::Bounds);
+        // A fixed limit would never find its own way back from a key's bounds.
+        let is_reset = !new.has_algorithm_of(old) || (old.is_override && old.bounds != new.bounds);
+        let limit = if new.is_fixed && is_reset { new.initial } else { self.control.limit() };
+        self.control.set_limit(limit, Reason::Bounds);
+        if !new.has_algorithm_of(old) {
+            self.restart(new, limit);
+        }
         self.reported.catch_up(&mut self.control);
     }
 
@@ -234,20 +240,24 @@ impl Limit for ConcurrencyPolicy {
     /// The algorithm took its cuts to be obeyed, so what it concluded from them is void. A new one
     /// starts from the old limit, or from the initial one if that is higher.
     fn stop_observing(&mut self, _now: Duration, settings: &Settings) {
-        (self.algorithm, self.observation) = ((settings.algorithm)(), None);
-        self.first_sequence = self.control.started;
-        self.control.restart(self.control.limit().max(settings.initial));
+        self.observation = None;
+        self.restart(settings, self.control.limit().max(settings.initial));
         self.reported.catch_up(&mut self.control);
     }
 
     /// Those in flight above the limit stand for those who would be waiting.
     fn observe(&mut self, now: Duration, request: Request, rules: &Rules) -> Forecast {
         let excess = self.in_flight.saturating_sub(self.control.limit());
-        if self.next_slot(now, Demand::NONE) != NextSlot::Now {
+        if self.next_slot(now, Demand::NONE, request.cost) != NextSlot::Now {
             self.tick(now, excess + 1);
         }
-        let forecast =
-            Forecast::new(now, self.next_slot(now, Demand::NONE), excess, request, rules);
+        let forecast = Forecast::new(
+            now,
+            self.next_slot(now, Demand::NONE, request.cost),
+            excess,
+            request,
+            rules,
+        );
         self.observation.get_or_insert_default().count(forecast);
         forecast
     }

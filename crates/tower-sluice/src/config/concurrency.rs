@@ -1,11 +1,12 @@
 //! The adaptive limit's config.
 
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, ops::RangeInclusive, time::Duration};
 
-use super::{apply_common, apply_limiter, read::table, scalar::words, set};
+use super::{apply_limiter, assign, read::table, scalar::words, set};
 use crate::{
     InvalidSetting,
-    concurrency::{Aimd, Auto, Builder, Fixed},
+    admission::{BuilderSettings, OverrideTable},
+    concurrency::{Aimd, Auto, Bounds, Builder, Fixed, Given, Handle},
     error::require,
 };
 
@@ -54,6 +55,8 @@ table! {
         pub min_concurrency: usize,
         /// The highest limit.
         pub max_concurrency_limit: usize,
+        /// The lowest and highest limit of single keys, such as `2 to 8`, or `4` for exactly that.
+        pub key_bounds: BTreeMap<String, RangeInclusive<usize>>,
         /// In queue mode: how many requests may wait.
         pub capacity: usize,
         /// In queue mode: the longest wait.
@@ -95,6 +98,52 @@ impl AdaptiveConcurrencyLimitConfig {
         }
         Ok(chosen)
     }
+
+    fn apply_common_to<T>(&self, settings: &mut BuilderSettings<T, Bounds>) {
+        apply_limiter!(settings, self);
+        if let Some(table) = &self.key_bounds {
+            let entries =
+                table.iter().map(|(key, it)| (key, Bounds { min: *it.start(), max: *it.end() }));
+            settings.overrides = Some(OverrideTable::from_iter(entries));
+        }
+    }
+
+    fn apply_own_to(&self, given: &mut Given) -> Result<(), InvalidSetting> {
+        match self.algorithm_kind()? {
+            None => {}
+            Some(AlgorithmKind::Auto) => {
+                let auto = set(Auto::default(), self.max_pause, Auto::max_pause);
+                given.configure_algorithm(set(auto, self.target_rtt, Auto::target_rtt));
+            }
+            Some(AlgorithmKind::Fixed) => {
+                let missing = || {
+                    InvalidSetting::new("concurrency", format_args!("missing"), "set for `fixed`")
+                };
+                given.configure_algorithm(Fixed::new(self.concurrency.ok_or_else(missing)?));
+            }
+            Some(AlgorithmKind::Aimd) => {
+                let aimd = set(Aimd::default(), self.decrease_ratio, Aimd::decrease_ratio);
+                let aimd = set(aimd, self.ewma_alpha, Aimd::ewma_alpha);
+                given.configure_algorithm(set(
+                    aimd,
+                    self.rtt_deviation_scale,
+                    Aimd::rtt_deviation_scale,
+                ));
+            }
+        }
+        if let Some(queue) = &mut given.queue {
+            assign(&mut queue.capacity, self.capacity);
+            assign(&mut queue.max_wait, self.max_wait);
+        } else {
+            let allowed = "left out in back-pressure mode, which refuses nothing";
+            require(self.capacity.is_none(), "capacity", format_args!("set"), allowed)?;
+            require(self.max_wait.is_none(), "max_wait", format_args!("set"), allowed)?;
+        }
+        given.initial = self.initial_concurrency.or(given.initial);
+        given.min = self.min_concurrency.or(given.min);
+        given.max = self.max_concurrency_limit.or(given.max);
+        Ok(())
+    }
 }
 
 impl<M, C, H> Builder<M, C, H> {
@@ -104,36 +153,32 @@ impl<M, C, H> Builder<M, C, H> {
         mut self,
         config: &AdaptiveConcurrencyLimitConfig,
     ) -> Result<Self, InvalidSetting> {
-        apply_common!(self, config);
-        apply_limiter!(self, config);
-        self = match config.algorithm_kind()? {
-            None => self,
-            Some(AlgorithmKind::Auto) => {
-                let auto = set(Auto::default(), config.max_pause, Auto::max_pause);
-                self.algorithm(set(auto, config.target_rtt, Auto::target_rtt))
-            }
-            Some(AlgorithmKind::Fixed) => {
-                let missing = || {
-                    InvalidSetting::new("concurrency", format_args!("missing"), "set for `fixed`")
-                };
-                self.algorithm(Fixed::new(config.concurrency.ok_or_else(missing)?))
-            }
-            Some(AlgorithmKind::Aimd) => {
-                let aimd = set(Aimd::default(), config.decrease_ratio, Aimd::decrease_ratio);
-                let aimd = set(aimd, config.ewma_alpha, Aimd::ewma_alpha);
-                self.algorithm(set(aimd, config.rtt_deviation_scale, Aimd::rtt_deviation_scale))
-            }
-        };
-        if let Some(queue) = self.queue_mut() {
-            queue.capacity = config.capacity.unwrap_or(queue.capacity);
-            queue.max_wait = config.max_wait.unwrap_or(queue.max_wait);
-        } else {
-            let allowed = "left out in back-pressure mode, which refuses nothing";
-            require(config.capacity.is_none(), "capacity", format_args!("set"), allowed)?;
-            require(config.max_wait.is_none(), "max_wait", format_args!("set"), allowed)?;
-        }
-        self = set(self, config.initial_concurrency, Self::initial_concurrency);
-        self = set(self, config.min_concurrency, Self::min_concurrency);
-        Ok(set(self, config.max_concurrency_limit, Self::max_concurrency_limit))
+        config.apply_common_to(&mut self.settings);
+        config.apply_own_to(&mut self.settings.own).map(|()| self)
+    }
+}
+
+impl Handle {
+    /// Applies what `config` sets to the running limit: all of it, or with an error none.
+    ///
+    /// What it leaves out stays as it is. Its `key_bounds` replace all that were set by name. An
+    /// algorithm that differs from the running one takes over at the present limit.
+    ///
+    /// # Errors
+    ///
+    /// A setting is invalid, or differs from one that is fixed at `build()`: `name`, `labels`,
+    /// `grace`, `max_keys`, `key_idle_timeout`, `label_keys` or `label_tenants`.
+    pub fn apply(&self, config: &AdaptiveConcurrencyLimitConfig) -> Result<(), InvalidSetting> {
+        self.limiters.rebuild(|settings| {
+            config.apply_common_to(settings);
+            let given = &mut settings.own.given;
+            // Where the limit once started must not stand in the way of new bounds.
+            let (min, max) =
+                (config.min_concurrency, config.max_concurrency_limit.or(config.concurrency));
+            given.initial =
+                given.initial.map(|it| it.max(min.unwrap_or(it)).min(max.unwrap_or(usize::MAX)));
+            config.apply_own_to(given)?;
+            settings.own.refresh()
+        })
     }
 }

@@ -2,10 +2,12 @@
 
 use std::{collections::BTreeMap, time::Duration};
 
-use super::{apply_common, apply_limiter, read::table, set};
+use super::{apply_limiter, assign, read::table};
 use crate::{
-    InvalidSetting,
-    leaky_bucket::{Builder, Rate},
+    InvalidSetting, Unit,
+    admission::BuilderSettings,
+    error::require_unchanged,
+    leaky_bucket::{Builder, Handle, Rate, Settings},
 };
 
 table! {
@@ -16,12 +18,20 @@ table! {
         pub name: String,
         /// More labels for the metrics.
         pub labels: BTreeMap<String, String>,
-        /// The rate, such as `100/s`.
+        /// The rate, such as `100/s`, `100/s burst 20` or `8000 output/min`.
         pub rate: Rate,
         /// More rates, such as `["5000/h"]`.
         pub rates: Vec<Rate>,
         /// A rate that counts requests, whatever they cost.
         pub request_rate: Rate,
+        /// The rates of single keys: one or a list, by the key's text.
+        pub key_rates: BTreeMap<String, Vec<Rate>>,
+        /// How many units may leave at once after idling.
+        pub burst: u64,
+        /// Whether no span of one period may hold more than the quota.
+        pub strict_windows: bool,
+        /// The longest that settled costs can hold up the next request.
+        pub max_debt: Duration,
         /// How many requests the bucket holds.
         pub capacity: usize,
         /// The longest wait.
@@ -49,22 +59,51 @@ table! {
     }
 }
 
+impl LeakyBucketConfig {
+    fn apply_to(&self, settings: &mut BuilderSettings<Settings, Vec<Rate>>) {
+        apply_limiter!(settings, self);
+        if let Some(table) = &self.key_rates {
+            settings.overrides = Some(table.clone().into_iter().collect());
+        }
+        let by_request = self.request_rate.map(|rate| rate.counting(Unit::Requests));
+        let more = self.rates.iter().flatten().copied();
+        let rates: Vec<_> = self.rate.into_iter().chain(more).chain(by_request).collect();
+        let own = &mut settings.own;
+        assign(&mut own.rates, Some(rates).filter(|rates| !rates.is_empty()));
+        assign(&mut own.strict_windows, self.strict_windows);
+        assign(&mut own.allowance, self.allowance);
+        assign(&mut own.max_pause, self.max_pause);
+        own.burst = self.burst.or(own.burst);
+        own.capacity = self.capacity.or(own.capacity);
+        own.max_wait = self.max_wait.or(own.max_wait);
+        own.max_debt = self.max_debt.or(own.max_debt);
+    }
+}
+
 impl<M, C> Builder<M, C> {
     /// Applies what `config` sets. If it has any rate, its rates replace the builder's.
     pub fn config(mut self, config: &LeakyBucketConfig) -> Result<Self, InvalidSetting> {
-        apply_common!(self, config);
-        apply_limiter!(self, config);
-        let by_request =
-            config.request_rate.map(|rate| Rate::requests(rate.quota(), rate.period()));
-        let more = config.rates.iter().flatten().copied();
-        let rates: Vec<_> = config.rate.into_iter().chain(more).chain(by_request).collect();
-        let settings = self.settings_mut();
-        if !rates.is_empty() {
-            settings.rates = rates;
-        }
-        settings.capacity = config.capacity.or(settings.capacity);
-        settings.max_wait = config.max_wait.or(settings.max_wait);
-        self = set(self, config.allowance, Self::allowance);
-        Ok(set(self, config.max_pause, Self::max_pause))
+        config.apply_to(&mut self.settings);
+        Ok(self)
+    }
+}
+
+impl Handle {
+    /// Applies what `config` sets to the running bucket: all of it, or with an error none.
+    ///
+    /// What it leaves out stays as it is. If it has any rate, its rates replace all the bucket's,
+    /// and its `key_rates` replace all that were set by name.
+    ///
+    /// # Errors
+    ///
+    /// A setting is invalid, or differs from one that is fixed at `build()`: `name`, `labels`,
+    /// `allowance`, `grace`, `max_keys`, `key_idle_timeout`, `label_keys` or `label_tenants`.
+    pub fn apply(&self, config: &LeakyBucketConfig) -> Result<(), InvalidSetting> {
+        self.limiters.rebuild(|settings| {
+            let allowance = settings.own.allowance;
+            config.apply_to(settings);
+            require_unchanged("allowance", allowance, settings.own.allowance)?;
+            settings.own.validate()
+        })
     }
 }

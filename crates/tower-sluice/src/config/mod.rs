@@ -30,32 +30,37 @@ pub use self::{
 
 /// Applies the settings that all three layers have.
 macro_rules! apply_common {
-    ($builder:ident, $config:ident) => {
-        $builder = set($builder, $config.name.clone(), Self::name);
+    ($settings:expr, $config:ident) => {
+        $crate::config::assign(&mut $settings.identity.name, $config.name.clone());
         for (key, value) in $config.labels.iter().flatten() {
-            $builder = $builder.label(key, value);
+            $settings.identity.set_label(key.clone(), value.clone());
         }
-        $builder = set($builder, $config.max_keys, Self::max_keys);
-        $builder = set($builder, $config.key_idle_timeout, Self::key_idle_timeout);
-        $builder = set($builder, $config.label_keys, Self::label_keys);
+        $crate::config::assign(&mut $settings.keys.max_keys, $config.max_keys);
+        $crate::config::assign(&mut $settings.keys.idle_timeout, $config.key_idle_timeout);
+        $crate::config::assign(&mut $settings.keys.label, $config.label_keys);
     };
 }
 use apply_common;
 
 /// Applies the settings that both limiters have.
 macro_rules! apply_limiter {
-    ($builder:ident, $config:ident) => {
-        $builder = set($builder, $config.grace, Self::grace);
-        $builder = set($builder, $config.label_tenants, Self::label_tenants);
-        for (tenant, &weight) in $config.tenant_weights.iter().flatten() {
-            $builder = $builder.tenant_weight(tenant, weight);
-        }
-        let options = $builder.options_mut();
-        options.adaptive_lifo = $config.adaptive_lifo.unwrap_or(options.adaptive_lifo);
-        options.observe_only = $config.observe_only.unwrap_or(options.observe_only);
+    ($settings:ident, $config:ident) => {
+        $crate::config::apply_common!($settings, $config);
+        assign(&mut $settings.options.grace, $config.grace);
+        assign(&mut $settings.options.adaptive_lifo, $config.adaptive_lifo);
+        assign(&mut $settings.options.observe_only, $config.observe_only);
+        assign(&mut $settings.classes.label_tenants, $config.label_tenants);
+        $settings.classes.weights.extend($config.tenant_weights.clone().into_iter().flatten());
     };
 }
 use apply_limiter;
+
+/// Changes `setting` if there is a `value` for it.
+fn assign<T>(setting: &mut T, value: Option<T>) {
+    if let Some(value) = value {
+        *setting = value;
+    }
+}
 
 /// Calls a builder's `method` if there is a `value` for it.
 fn set<B, T>(builder: B, value: Option<T>, method: impl FnOnce(B, T) -> B) -> B {

@@ -17,6 +17,11 @@ pub(super) trait Setting: Sized {
         None
     }
 
+    /// [`ALLOWED`](Self::ALLOWED), for a value that was written as text.
+    fn allowed_as_text() -> &'static str {
+        Self::ALLOWED
+    }
+
     fn from_list<'de, A: SeqAccess<'de>>(key: &str, _list: A) -> Result<Self, A::Error> {
         Err(mismatch::<Self, _>(key, "a list"))
     }
@@ -38,8 +43,17 @@ impl<T: Scalar> Setting for T {
     }
 }
 
+/// A list of one may be written without its brackets.
 impl<T: Setting> Setting for Vec<T> {
     const ALLOWED: &'static str = "a list";
+
+    fn from_text(text: &str) -> Option<Self> {
+        T::from_text(text).map(|item| vec![item])
+    }
+
+    fn allowed_as_text() -> &'static str {
+        T::allowed_as_text()
+    }
 
     fn from_list<'de, A: SeqAccess<'de>>(key: &str, mut list: A) -> Result<Self, A::Error> {
         let mut items = Vec::new();
@@ -74,7 +88,10 @@ impl<'a, T: Setting> Named<'a, T> {
     fn text<E: Error>(self, text: impl ToString) -> Result<Option<T>, E> {
         let text = text.to_string();
         let value = T::from_text(text.trim());
-        value.map(Some).ok_or_else(|| mismatch::<T, E>(self.0, format_args!("{text:?}")))
+        let (key, allowed) = (self.0, T::allowed_as_text());
+        value
+            .map(Some)
+            .ok_or_else(|| E::custom(format_args!("`{key}` is {text:?}, but must be {allowed}")))
     }
 }
 

@@ -1,8 +1,8 @@
 //! Single values, in the forms that people type them.
 
-use std::time::Duration;
+use std::{ops::RangeInclusive, time::Duration};
 
-use crate::leaky_bucket::Rate;
+use crate::{Unit, concurrency::Bounds, leaky_bucket::Rate};
 
 /// A value that is written as one word, number or phrase.
 pub(super) trait Scalar: Sized {
@@ -80,14 +80,45 @@ impl Scalar for Duration {
     }
 }
 
-impl Scalar for Rate {
-    const ALLOWED: &'static str = "a rate such as 100/s, 5 per minute or 1/250ms, \
-                                   above 0 and at most 1,000,000,000 a second";
+words!(Unit, "requests, tokens, input or output", {
+    "requests" | "request" | "req" => Self::Requests,
+    "tokens" | "units" => Self::Cost,
+    "input" | "input_tokens" => Self::Input,
+    "output" | "output_tokens" => Self::Output,
+});
+
+impl Scalar for RangeInclusive<usize> {
+    const ALLOWED: &'static str =
+        "a limit such as 4, or bounds such as 2 to 8, from 1 to 1,000,000";
 
     fn parse(text: &str) -> Option<Self> {
         let text = text.to_lowercase();
+        let ends = ["to", "..=", "-", "\u{2013}"].iter().find_map(|word| text.split_once(word));
+        let (min, max) = ends.unwrap_or((&text, &text));
+        let bounds = Bounds::new(usize::parse(min.trim())?, usize::parse(max.trim())?).ok()?;
+        Some(bounds.min..=bounds.max)
+    }
+}
+
+impl Scalar for Rate {
+    const ALLOWED: &'static str = "a rate such as 100/s, 5 per minute, 1/250ms, 100/s burst 20 or \
+                                   500 requests/min, above 0 and at most 1,000,000,000 a second";
+
+    fn parse(text: &str) -> Option<Self> {
+        let text = text.to_lowercase();
+        let (text, burst) = match text.split_once("burst") {
+            Some((rate, burst)) => {
+                let burst = u64::parse(burst.trim_start_matches([':', '=', ' ']))?;
+                (rate.trim_end_matches([',', ' ']), Some(burst))
+            }
+            None => (text.as_str(), None),
+        };
         let (quota, period) = text.split_once('/').or_else(|| text.split_once(" per "))?;
-        let (quota, period) = (quota.trim(), period.trim());
+        let (quota, unit) = match quota.trim().split_once(' ') {
+            Some((quota, unit)) => (quota, Unit::parse(unit)?),
+            None => (quota.trim(), Unit::Cost),
+        };
+        let period = period.trim();
         let period = Duration::parse(period).or_else(|| Duration::parse(&format!("1{period}")))?;
         // 0.5/s is 5 per 10 s.
         let rate = [1, 10, 100, 1_000, 10_000].into_iter().find_map(|scale: u32| {
@@ -95,6 +126,7 @@ impl Scalar for Rate {
                 u64::parse(quota).or_else(|| u64::parse(&format!("{quota}e{}", scale.ilog10())))?;
             Some(Self::new(quota, period.checked_mul(scale)?))
         })?;
+        let rate = burst.map_or(rate, |burst| rate.with_burst(burst)).counting(unit);
         rate.validate().is_ok().then_some(rate)
     }
 }

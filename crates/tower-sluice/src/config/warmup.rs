@@ -93,7 +93,7 @@ impl Setting for Health {
 impl<D, I, C, H> Builder<D, I, C, H> {
     /// Applies what `config` sets.
     pub fn config(mut self, config: &WarmupRoutingConfig) -> Result<Self, InvalidSetting> {
-        apply_common!(self, config);
+        apply_common!(self.settings, config);
         let agree = config.classic.is_none() || config.max_catch_up.is_none();
         require(
             agree,

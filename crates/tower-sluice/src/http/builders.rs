@@ -1,6 +1,6 @@
 //! `.http()` on the builders.
 
-use super::{HttpClassifier, ServerClassifier};
+use super::{HttpClassifier, QuotaHeaders, ServerClassifier};
 use crate::{Mode, Queue, concurrency, leaky_bucket, warmup};
 
 impl<M, C, H> concurrency::Builder<M, C, H> {
@@ -36,6 +36,27 @@ impl<M, C> leaky_bucket::Builder<M, C> {
     /// Lets the `Retry-After` header of an overloaded backend pause the bucket.
     pub fn http(self) -> leaky_bucket::Builder<M, HttpClassifier> {
         self.classifier(HttpClassifier)
+    }
+
+    /// Reads the [headers](QuotaHeaders) in which a provider says what is left of its quota, and slows
+    /// down so that this lasts until the reset. Call it after `.http()` or `.classifier()`.
+    ///
+    /// Each key follows its own responses. The configured rate stays the ceiling, and whatever the
+    /// headers say, a request may leave each [`max_pause`](Self::max_pause).
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use tower_sluice::LeakyBucketLayer;
+    /// let github = LeakyBucketLayer::builder()
+    ///     .rate(5_000, Duration::from_secs(3_600))
+    ///     .burst(100)
+    ///     .http()
+    ///     .follow_quota_headers()
+    ///     .build()?;
+    /// # Ok::<(), tower_sluice::InvalidSetting>(())
+    /// ```
+    pub fn follow_quota_headers(self) -> leaky_bucket::Builder<M, QuotaHeaders<C>> {
+        self.map_classifier(QuotaHeaders)
     }
 }
 

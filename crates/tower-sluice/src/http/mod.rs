@@ -7,8 +7,10 @@ mod classifier;
 mod client_address;
 #[cfg(feature = "grpc")]
 pub(crate) mod grpc_status;
+mod headers;
 #[cfg(feature = "reqwest-middleware")]
 mod middleware;
+mod quota_headers;
 mod rate_limit_headers;
 mod rejection;
 mod rejection_details;
@@ -22,6 +24,7 @@ pub use self::{
     body::{BodyHold, HeldBody},
     classifier::HttpClassifier,
     client_address::{ClientAddress, ClientKey},
+    quota_headers::QuotaHeaders,
     rejection::{RejectionResponse, RejectionResponseFuture, RejectionResponseLayer},
     rejection_details::{
         DetailedRejection, DetailedRejectionFuture, DetailedRejectionLayer, EmptyBody,

@@ -2,9 +2,9 @@
 
 use reqwest::{Body, Response, ResponseBuilderExt};
 
-use super::{BodyHold, HttpClassifier, classifier::judge_error};
+use super::{BodyHold, HttpClassifier, QuotaHeaders, classifier::judge_error, quota_headers};
 use crate::{
-    Classify, Outcome,
+    Classify, Outcome, Quota,
     concurrency::{Hold, Slot},
 };
 
@@ -14,6 +14,17 @@ impl<E: 'static> Classify<Response, E> for HttpClassifier {
             Ok(response) => self.classify_response(response.status(), response.headers()),
             Err(error) => judge_error(error),
         }
+    }
+}
+
+impl<C: Classify<Response, E>, E> Classify<Response, E> for QuotaHeaders<C> {
+    fn classify(&self, result: &Result<Response, E>) -> Outcome {
+        self.0.classify(result)
+    }
+
+    fn quotas(&self, result: &Result<Response, E>) -> impl IntoIterator<Item = Quota> {
+        let announced = result.iter().flat_map(|response| quota_headers::parse(response.headers()));
+        announced.chain(self.0.quotas(result))
     }
 }
 

@@ -2,9 +2,13 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Handle, LeakyBucketLayer, Rate, settings::Settings, source::SlotSource};
+use super::{
+    Handle, LeakyBucketLayer, Rate,
+    settings::Settings,
+    source::{Feature, SlotSource},
+};
 use crate::{
-    AnyRequest, Backpressure, DefaultClassifier, Inspect, Inspector, InvalidSetting, Queue,
+    AnyRequest, Backpressure, Cost, DefaultClassifier, Inspect, Inspector, InvalidSetting, Queue,
     admission::{BuilderSettings, limiter_methods, queue_methods},
     classify::is_default,
     macros::debug_fields,
@@ -14,7 +18,7 @@ use crate::{
 #[derive(Clone)]
 #[must_use]
 pub struct Builder<M = Queue, C = DefaultClassifier> {
-    settings: BuilderSettings<Settings>,
+    pub(crate) settings: BuilderSettings<Settings, Vec<Rate>>,
     mode: M,
     classifier: C,
 }
@@ -55,6 +59,65 @@ impl<M, C> Builder<M, C> {
         self
     }
 
+    /// Lets idle time earn up to `burst` units, which leave at once. After those, the even pace and
+    /// the queue take over. A new bucket starts with all of them. Default: 1, which is no burst.
+    ///
+    /// It applies to each rate that has [none of its own](Rate::with_burst), in that rate's unit.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use tower_sluice::LeakyBucketLayer;
+    /// let bucket = LeakyBucketLayer::builder().rate(20, Duration::from_secs(60)).burst(4).build()?;
+    /// assert_eq!((0..10).filter(|_| bucket.acquire().now().is_ok()).count(), 4);
+    /// # Ok::<(), tower_sluice::InvalidSetting>(())
+    /// ```
+    pub fn burst(mut self, burst: u64) -> Self {
+        self.settings.own.burst = Some(burst);
+        self
+    }
+
+    /// Makes sure that no span of one period holds more than the quota, for each rate.
+    ///
+    /// Without it, a span can hold the quota, the burst and one more request. It suits a backend
+    /// that counts in a window, and costs some of the quota when requests are large.
+    pub fn strict_windows(mut self) -> Self {
+        self.settings.own.strict_windows = true;
+        self
+    }
+
+    /// Gives some keys their own rates, in place of all the builder's. `None` leaves a key with those.
+    ///
+    /// It is asked when a key gets its bucket, and again if the key comes back after eviction. Rates
+    /// that are invalid count as `None`, with a warning. A config's `key_rates` and the handle's
+    /// [`set_rates_for`](Handle::set_rates_for) go before it.
+    ///
+    /// ```
+    /// # use std::time::Duration;
+    /// # use tower_sluice::{LeakyBucketLayer, leaky_bucket::Rate};
+    /// const SECOND: Duration = Duration::from_secs(1);
+    ///
+    /// let bucket = LeakyBucketLayer::builder()
+    ///     .rate(1, SECOND)
+    ///     .key(|host: &String| host.clone())
+    ///     .rates_for(|host| host.ends_with(".internal").then(|| vec![Rate::new(500, SECOND)]))
+    ///     .build()?;
+    /// # Ok::<(), tower_sluice::InvalidSetting>(())
+    /// ```
+    pub fn rates_for(
+        mut self,
+        rates: impl Fn(&str) -> Option<Vec<Rate>> + Send + Sync + 'static,
+    ) -> Self {
+        self.settings.choose = Some(Arc::new(rates));
+        self
+    }
+
+    /// The longest that costs which are [settled](Handle::settle) above their estimate can hold up
+    /// the next request. The rest is forgiven. Default: two of the longest period, and 60 s at least.
+    pub fn max_debt(mut self, max_debt: Duration) -> Self {
+        self.settings.own.max_debt = Some(max_debt);
+        self
+    }
+
     /// How late a release may be without restarting the schedule. Up to 1 s; default: 3 ms.
     ///
     /// Timers tick at 1 ms, so rates above 1,000 a second need it. Any span `W` holds at most
@@ -83,9 +146,9 @@ impl<M, C> Builder<M, C> {
         self
     }
 
-    #[cfg(feature = "serde")]
-    pub(crate) fn settings_mut(&mut self) -> &mut Settings {
-        &mut self.settings.own
+    #[cfg(feature = "http")]
+    pub(crate) fn map_classifier<C2>(self, map: impl FnOnce(C) -> C2) -> Builder<M, C2> {
+        Builder { settings: self.settings, mode: self.mode, classifier: map(self.classifier) }
     }
 
     pub(crate) fn map_mode<M2>(self, map: impl FnOnce(M) -> M2) -> Builder<M2, C> {
@@ -100,8 +163,10 @@ impl<M, C> Builder<M, C> {
             "`max_pause` is set, but with no classifier no response can pause the bucket; add \
              `.http()`, `.grpc()` or `.classifier()`",
         );
+        let has_rates_for = self.settings.choose.is_some();
         let limiters = self.settings.build(|settings| {
             settings.validate()?;
+            settings.require_support(Feature::RatesPerKey, has_rates_for)?;
             settings.source.as_ref().map_or(Ok(()), |source| source.validate())?;
             Ok(settings)
         })?;
@@ -124,7 +189,7 @@ impl<C> Builder<Queue, C> {
 impl<I, C> Builder<Queue<I>, C> {
     /// How many requests the bucket holds: the one whose slot is running, and those that wait.
     ///
-    /// Default: as many as leave within `max_wait`, and at least 1.
+    /// Default: as many as leave within `max_wait`, the burst included, and at least 1.
     pub fn capacity(mut self, capacity: usize) -> Self {
         self.settings.own.capacity = Some(capacity);
         self
@@ -141,11 +206,23 @@ impl<I, C> Builder<Queue<I>, C> {
 
     /// Reads each request's cost, such as tokens or bytes. It occupies that many slots.
     ///
-    /// An idle bucket admits any cost up to one period's quota; a higher one is always refused.
+    /// An idle bucket admits any cost up to one period's quota, or the burst if that is more. A higher
+    /// one is always refused.
     /// [`Handle::settle`] corrects an estimate afterwards.
     pub fn cost<Req>(
-        mut self,
+        self,
         cost: impl Fn(&Req) -> u64 + Send + Sync + 'static,
+    ) -> Builder<Queue<Inspect<Req>>, C>
+    where
+        I: Inspector<Req>,
+    {
+        self.costs(move |request| cost(request).into())
+    }
+
+    /// [`cost`](Self::cost), with input and output apart, for [`Rate::input`] and [`Rate::output`].
+    pub fn costs<Req>(
+        mut self,
+        cost: impl Fn(&Req) -> Cost + Send + Sync + 'static,
     ) -> Builder<Queue<Inspect<Req>>, C>
     where
         I: Inspector<Req>,

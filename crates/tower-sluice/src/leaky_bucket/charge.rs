@@ -1,10 +1,14 @@
 //! A request that a bucket has let through.
 
-use std::time::Duration;
+use std::{iter, mem, time::Duration};
 
-use super::policy::{RatePolicy, Receipt};
+use super::{
+    follow::MAX_QUOTAS,
+    policy::{RatePolicy, Receipt},
+    schedule::Correction,
+};
 use crate::{
-    Classify, Outcome,
+    Classify, Cost, Outcome, Quota,
     admission::{Limiter, LimiterRef, Pass, Policy},
     classify::is_refusal,
     clock::LONGEST_SPAN,
@@ -29,23 +33,30 @@ impl Pass for Charge {
 }
 
 impl Limiter<RatePolicy> {
-    pub(super) fn settle_cost(&self, estimated: u64, actual: u64) {
-        let queue = &mut self.lock().queue;
-        let now = queue.now();
-        queue.policy().schedule().settle(now, estimated, actual);
+    pub(super) fn correct(&self, correction: Correction) {
+        let state = &mut *self.lock();
+        let now = state.queue.now();
+        state.queue.policy().correct(now, correction, &state.current.settings);
     }
 }
 
 impl Charge {
-    /// Acts on the request's result: a retry delay pauses the bucket, and a refusal by a limiter
-    /// further in is refunded.
+    /// Acts on the request's result: its quotas are followed, a retry delay pauses the bucket, and a
+    /// refusal by a limiter further in is refunded.
     #[inline(always)]
     pub(crate) fn conclude<T, E: 'static>(
         self,
         result: &Result<T, E>,
         classifier: &impl Classify<T, E>,
     ) {
-        if is_refusal(result) { self.refund() } else { self.finish(classifier.classify(result)) }
+        if is_refusal(result) {
+            return self.refund();
+        }
+        let mut quotas = classifier.quotas(result).into_iter();
+        if let Some(first) = quotas.next() {
+            self.follow(iter::once(first).chain(quotas));
+        }
+        self.finish(classifier.classify(result));
     }
 
     #[inline(always)]
@@ -57,8 +68,21 @@ impl Charge {
         }
     }
 
-    pub(crate) fn settle(&mut self, actual: u64) {
-        self.limiter.settle_cost(std::mem::replace(&mut self.receipt.cost, actual), actual);
+    pub(crate) fn settle(&mut self, actual: Cost) {
+        let estimated = mem::replace(&mut self.receipt.cost, actual);
+        let charged_at = Some(self.receipt.charged_at.time());
+        self.limiter.correct(Correction { estimated, actual, charged_at });
+    }
+
+    #[inline(never)]
+    fn follow(&self, mut quotas: impl Iterator<Item = Quota>) {
+        // The classifier is the user's code, so it is done with before the lock is taken.
+        let quotas = [(); MAX_QUOTAS].map(|()| quotas.next()).into_iter().flatten();
+        if !self.receipt.is_exempt() {
+            let state = &mut *self.limiter.lock();
+            let now = state.queue.now();
+            state.queue.policy().follow(now, self.receipt, quotas, &state.current.settings);
+        }
     }
 
     #[cold]

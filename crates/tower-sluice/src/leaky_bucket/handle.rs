@@ -2,16 +2,18 @@
 
 use std::{fmt::Display, sync::Arc, time::Duration};
 
-use super::{Rate, policy::RatePolicy, settings::Settings};
+use super::{Rate, policy::RatePolicy, schedule::Correction, settings::Settings};
 use crate::{
-    InvalidSetting, Observation, Priority,
+    Cost, InvalidSetting, Observation, Priority, Quota,
     admission::{Limit, Limiter, Limiters, handle_methods},
+    clock::LONGEST_SPAN,
     macros::debug_fields,
 };
 
 /// Watches and changes a bucket while traffic flows. Cheap to clone.
 ///
-/// Changes apply to every key, and a capacity or `max_wait` that was derived is derived again.
+/// A method that ends in `_for` is for one key, and the others are for all. A capacity or
+/// `max_wait` that was derived is derived again.
 /// Requests that already wait keep their place, and at least the time that they were given.
 #[derive(Clone)]
 pub struct Handle {
@@ -24,15 +26,23 @@ debug_fields!(Handle {});
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Snapshot {
-    /// The rates.
+    /// The rates, as they were given for the bucket or the key.
     pub rates: Vec<Rate>,
+    /// The burst of those rates that have none of their own.
+    pub burst: u64,
+    /// Whether the builder's `strict_windows` is on.
+    pub strict_windows: bool,
+    /// The bound on a debt, set or derived.
+    pub max_debt: Duration,
+    /// The quotas that the bucket follows, as they were last announced.
+    pub quotas: Vec<Quota>,
     /// How many requests wait.
     pub waiting: usize,
     /// The capacity, set or derived. `None` in back-pressure mode.
     pub capacity: Option<usize>,
     /// The wait timeout, set or derived. `None` in back-pressure mode.
     pub max_wait: Option<Duration>,
-    /// What is left of a pause that the backend asked for.
+    /// What is left of a pause that the backend asked for, or that was made by hand.
     pub paused_for: Duration,
     /// Whether the builder's `adaptive_lifo` is on.
     pub adaptive_lifo: bool,
@@ -52,14 +62,63 @@ impl Handle {
     handle_methods!(snapshot);
 
     /// Replaces all rates by `quota` per `period`. Those who wait drain at the new rate.
+    ///
+    /// A rate that was added with `and_rate` is dropped too. Use [`set_rates`](Self::set_rates) to keep it.
     pub fn set_rate(&self, quota: u64, period: Duration) -> Result<(), InvalidSetting> {
         self.set_rates([Rate::new(quota, period)])
     }
 
-    /// Replaces all rates.
+    /// Replaces all rates. Keys that have their own keep those.
     pub fn set_rates(&self, rates: impl IntoIterator<Item = Rate>) -> Result<(), InvalidSetting> {
         let rates = rates.into_iter().collect();
         self.change(|settings| settings.rates = rates)
+    }
+
+    /// Gives one key its own rates. They stay until they are cleared, even if the key is evicted.
+    pub fn set_rates_for(
+        &self,
+        key: impl Display,
+        rates: impl IntoIterator<Item = Rate>,
+    ) -> Result<(), InvalidSetting> {
+        self.limiters.set_override(key, Some(rates.into_iter().collect()))
+    }
+
+    /// Takes away what [`set_rates_for`](Self::set_rates_for) or a config gave a key.
+    pub fn clear_rates_for(&self, key: impl Display) {
+        let result = self.limiters.set_override(key, None);
+        debug_assert!(result.is_ok(), "the settings were valid before");
+    }
+
+    /// Changes the burst of those rates that have none of their own.
+    pub fn set_burst(&self, burst: u64) -> Result<(), InvalidSetting> {
+        self.change(|settings| settings.burst = Some(burst))
+    }
+
+    /// Lets nothing leave for `duration`, under any key. It replaces an earlier pause by this method.
+    ///
+    /// Queue mode refuses those whose wait is then too long. In a fleet, it holds this process only.
+    pub fn pause(&self, duration: Duration) {
+        let until = self.time_after(duration);
+        let result = self.change(|settings| settings.held_until = until);
+        debug_assert!(result.is_ok(), "the settings were valid before");
+    }
+
+    /// Ends a [`pause`](Self::pause). Those of single keys, and those that the backend asked for, stay.
+    pub fn resume(&self) {
+        self.pause(Duration::ZERO);
+    }
+
+    /// [`pause`](Self::pause), for one key.
+    pub fn pause_for(&self, key: impl Display, duration: Duration) {
+        let until = self.time_after(duration);
+        self.limiters.for_key(key).lock().queue.policy().hold_key_until(until);
+    }
+
+    /// Ends a [`pause_for`](Self::pause_for).
+    pub fn resume_for(&self, key: impl Display) {
+        if let Some(limiter) = self.limiters.find(key) {
+            limiter.lock().queue.policy().hold_key_until(Duration::ZERO);
+        }
     }
 
     /// Changes the capacity. It is an error in back-pressure mode.
@@ -74,34 +133,70 @@ impl Handle {
 
     /// Corrects the charge for a request that was sent with a cost of `estimated`.
     ///
-    /// A higher cost delays the next requests. A lower one brings them forward, but never earns
-    /// a burst.
+    /// A higher cost delays the next requests, by up to [`max_debt`](super::Builder::max_debt). What a
+    /// lower one gives back goes to those who wait, evenly.
     pub fn settle(&self, estimated: u64, actual: u64) {
-        self.limiters.main().settle_cost(estimated, actual);
+        self.settle_costs(estimated.into(), actual.into());
     }
 
     /// [`settle`](Self::settle), for a request with a key.
     pub fn settle_for(&self, key: impl Display, estimated: u64, actual: u64) {
-        self.limiters.for_key(key).settle_cost(estimated, actual);
+        self.settle_costs_for(key, estimated.into(), actual.into());
+    }
+
+    /// [`settle`](Self::settle), with input and output apart.
+    pub fn settle_costs(&self, estimated: Cost, actual: Cost) {
+        self.limiters.main().correct(Correction::new(estimated, actual));
+    }
+
+    /// [`settle_costs`](Self::settle_costs), for a request with a key.
+    pub fn settle_costs_for(&self, key: impl Display, estimated: Cost, actual: Cost) {
+        self.limiters.for_key(key).correct(Correction::new(estimated, actual));
+    }
+
+    /// Forgets all that has been charged, as after a wrong `settle`. The bucket is then as if it had
+    /// been idle, with its burst and its strict windows free. Pauses stay.
+    pub fn clear_debt(&self) {
+        self.limiters.all().for_each(|limiter| clear_debt(&limiter));
+    }
+
+    /// [`clear_debt`](Self::clear_debt), for one key.
+    pub fn clear_debt_for(&self, key: impl Display) {
+        self.limiters.find(key).iter().for_each(|limiter| clear_debt(limiter));
+    }
+
+    fn time_after(&self, duration: Duration) -> Duration {
+        self.limiters.main().clock().now() + duration.min(LONGEST_SPAN)
     }
 
     fn change(&self, change: impl FnOnce(&mut Settings)) -> Result<(), InvalidSetting> {
-        self.limiters.reconfigure(|settings, _| {
-            change(settings);
-            settings.validate()
+        self.limiters.reconfigure(|draft| {
+            change(&mut draft.settings);
+            draft.settings.validate()
         })
     }
 }
 
+fn clear_debt(limiter: &Limiter<RatePolicy>) {
+    let state = &mut *limiter.lock();
+    let now = state.queue.now();
+    state.queue.policy().clear_debt(now, &state.current.settings);
+}
+
 fn snapshot(limiter: &Limiter<RatePolicy>) -> Snapshot {
     let state = &mut *limiter.lock();
-    let limits = state.current.rules.limits;
+    let (settings, limits) = (&state.current.settings, state.current.rules.limits);
+    let paused_until = state.queue.policy().paused_until().max(state.queue.policy().held_until());
     Snapshot {
-        rates: state.current.settings.rates.clone(),
+        rates: settings.rates.clone(),
+        burst: settings.burst.unwrap_or(1),
+        strict_windows: settings.strict_windows,
+        max_debt: settings.max_debt(),
+        quotas: state.queue.policy().quotas(),
         waiting: state.queue.waiting(),
         capacity: limits.map(|limits| limits.capacity),
         max_wait: limits.map(|limits| limits.max_wait),
-        paused_for: state.queue.policy().paused_until().saturating_sub(state.queue.now()),
+        paused_for: paused_until.saturating_sub(state.queue.now()),
         adaptive_lifo: state.current.rules.options.adaptive_lifo,
         observed: state.queue.policy().observation(),
         waiting_by_priority: state.queue.waiting_by_priority(),

@@ -52,10 +52,10 @@ impl Meter {
     /// `None` while the bucket only observes.
     pub(crate) fn read(&self) -> Option<Remaining> {
         let state = &mut *self.limiter.lock();
-        let (rates, rules) = (&state.current.settings.rates, &state.current.rules);
-        let rate = rates.iter().copied().max_by_key(|rate| rate.time_for(1))?;
+        let (settings, rules) = (&state.current.settings, &state.current.rules);
+        let rate = settings.full_rates().max_by_key(|rate| rate.time_for(1))?;
         let request = Request { class: self.class, ..Request::plain(Route::DIRECT) };
-        let (units, reset) = state.queue.headroom(request, rate.quota(), rules);
+        let (units, reset) = state.queue.headroom(request, rate.max_units(), rules);
         (!rules.options.observe_only).then_some(Remaining { rate, units, reset })
     }
 }

@@ -23,10 +23,14 @@
 //! ```
 //!
 //! A request that finds the bucket idle leaves at once. Each release occupies one slot, of
-//! `period / rate`, and the next leaves when that ends. Idle time earns no burst.
+//! `period / rate`, and the next leaves when that ends. Idle time earns nothing, unless there
+//! is a [`Builder::burst`].
 
+mod brakes;
 mod builder;
 mod charge;
+mod debt;
+mod follow;
 mod future;
 mod handle;
 mod layer;
@@ -39,12 +43,15 @@ mod schedule;
 mod service;
 mod settings;
 mod shadow;
+mod slots;
 pub mod source;
 mod telemetry;
 
 pub(crate) use self::charge::Charge;
 #[cfg(feature = "http")]
 pub(crate) use self::meter::{Meter, Remaining};
+#[cfg(feature = "serde")]
+pub(crate) use self::settings::Settings;
 pub use self::{
     builder::Builder,
     future::{QueueFuture, ResponseFuture},

@@ -1,58 +1,50 @@
 //! The shell around a schedule.
 
-use std::{mem, num::NonZeroU64, time::Duration};
+use std::{num::NonZeroU64, time::Duration};
 
 use super::{
-    pacer::Pacer, schedule::Schedule, settings::Settings, shadow::Shadow, source,
+    Rate,
+    brakes::Brakes,
+    debt,
+    follow::{Answered, Follower},
+    pacer::Pacer,
+    schedule::{Correction, Schedule},
+    settings::Settings,
+    shadow::Shadow,
+    slots::Slots,
+    source::{self, Feature},
     telemetry::Metrics,
 };
-use crate::admission::{
-    Demand, Forecast, Kind, Limit, NextSlot, Observation, Policy, QueueLimits, Request, Rules,
-    Setup,
-};
-
-enum Slots {
-    /// Inline, since it is all that most keys ever hold.
-    Own(Pacer),
-    Sourced {
-        schedule: Box<dyn Schedule>,
-        paused_until: Duration,
+use crate::{
+    InvalidSetting,
+    admission::{
+        Demand, Forecast, Kind, Limit, MaxCost, NextSlot, Observation, Policy, QueueLimits,
+        Request, Rules, Setup,
     },
-    /// The real slots are set aside while the layer only observes.
-    Observed(Box<(Shadow, Slots)>),
-}
-
-impl Slots {
-    fn schedule(&mut self) -> &mut dyn Schedule {
-        match self {
-            Self::Own(pacer) => pacer,
-            Self::Sourced { schedule, .. } => schedule.as_mut(),
-            Self::Observed(both) => &mut both.0.pacer,
-        }
-    }
-
-    /// Moves the slots out, for the caller to put others in their place.
-    fn take(&mut self) -> Self {
-        mem::replace(self, Self::Own(Pacer::unchecked(&[], Duration::ZERO)))
-    }
-}
+    clock::Stamp,
+    cost::{Cost, Unit},
+    quota::Quota,
+};
 
 pub(crate) struct RatePolicy {
     slots: Slots,
-    /// Charges are numbered, to tell whether one is still the latest.
+    brakes: Option<Box<Brakes>>,
+    /// Charges are numbered, to tell which is the latest.
     next_number: NonZeroU64,
 }
 
 /// One request's charge.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Receipt {
-    pub(super) cost: u64,
+    pub(super) cost: Cost,
+    pub(super) charged_at: Stamp,
     number: NonZeroU64,
 }
 
 impl Receipt {
     /// That of a request which was not charged.
-    pub(super) const EXEMPT: Self = Self { cost: 0, number: NonZeroU64::MAX };
+    pub(super) const EXEMPT: Self =
+        Self { cost: Cost::new(0, 0), charged_at: Stamp::NEVER, number: NonZeroU64::MAX };
 
     pub(super) fn is_exempt(self) -> bool {
         self.number == Self::EXEMPT.number
@@ -60,23 +52,84 @@ impl Receipt {
 }
 
 impl RatePolicy {
-    pub(super) fn schedule(&mut self) -> &mut dyn Schedule {
-        self.slots.schedule()
+    /// When the pause that the backend asked for ends.
+    pub(super) fn paused_until(&self) -> Duration {
+        self.slots.paused_until()
     }
 
-    pub(super) fn paused_until(&self) -> Duration {
-        match &self.slots {
-            Slots::Own(pacer) => pacer.paused_until(),
-            Slots::Sourced { paused_until, .. } => *paused_until,
-            Slots::Observed(both) => both.0.pacer.paused_until(),
-        }
+    /// When the pauses that were made by hand end.
+    pub(super) fn held_until(&self) -> Duration {
+        self.brakes.as_ref().map_or(Duration::ZERO, |brakes| brakes.held_until())
+    }
+
+    pub(super) fn hold_key_until(&mut self, time: Duration) {
+        self.brakes.get_or_insert_default().key_held_until = time;
+    }
+
+    pub(super) fn quotas(&self) -> Vec<Quota> {
+        self.brakes.iter().flat_map(|it| &it.follower).flat_map(Follower::quotas).collect()
     }
 
     /// Gives back what is left of the slot of a request that was never sent. Once another request
     /// has left, nothing is: a refund would only bring the next one too close to that.
     pub(super) fn refund(&mut self, now: Duration, receipt: Receipt) {
         if receipt.number.checked_add(1) == Some(self.next_number) {
-            self.schedule().refund(now, receipt.cost);
+            self.slots.schedule().refund(now, receipt.cost, receipt.charged_at.time());
+        }
+    }
+
+    pub(super) fn correct(
+        &mut self,
+        now: Duration,
+        mut correction: Correction,
+        settings: &Settings,
+    ) {
+        let Correction { estimated, actual, .. } = correction;
+        if actual.input() > estimated.input() || actual.output() > estimated.output() {
+            let next = self.slots.next_slot(now, Demand::NONE, Cost::ONE).time().unwrap_or(now);
+            let owed = next.saturating_sub(now.max(self.paused_until()));
+            let room = settings.max_debt().saturating_sub(owed);
+            correction = debt::bounded(correction, room, settings.full_rates());
+        }
+        self.slots.schedule().correct(now, correction);
+    }
+
+    pub(super) fn clear_debt(&mut self, now: Duration, settings: &Settings) {
+        let owed = |rate: Rate| (rate.units_in(settings.max_debt()) as u64).max(rate.max_units());
+        self.slots.clear_debt(now, settings.full_rates().map(owed).max().unwrap_or(0));
+    }
+
+    /// Takes in the quotas that the response to a request tells of.
+    pub(super) fn follow(
+        &mut self,
+        now: Duration,
+        Receipt { cost, charged_at, number }: Receipt,
+        quotas: impl Iterator<Item = Quota>,
+        settings: &Settings,
+    ) {
+        let answered = Answered { number: number.get(), sent_at: charged_at.time(), cost };
+        let burst_of = |unit: Unit| {
+            let bursts = |own: bool| {
+                settings.full_rates().filter(move |it| !own || it.unit() == unit).map(Rate::burst)
+            };
+            bursts(true).max().or_else(|| bursts(false).max()).unwrap_or(1)
+        };
+        let follower = &mut self.brakes.get_or_insert_default().follower;
+        let follower =
+            follower.get_or_insert_with(|| Follower::new(answered, self.next_number.get()));
+        follower.report(now, answered, quotas, settings.max_pause, burst_of);
+    }
+
+    #[inline(never)]
+    fn next_braked_slot(&mut self, now: Duration, ahead: Demand, cost: Cost) -> NextSlot {
+        let Self { slots, brakes, .. } = self;
+        let schedule = |ahead| slots.next_slot(now, ahead, cost);
+        brakes.get_or_insert_default().next_slot(now, ahead, cost, schedule)
+    }
+
+    fn hold_bucket_until(&mut self, time: Duration, now: Duration) {
+        if time > now || self.brakes.is_some() {
+            self.brakes.get_or_insert_default().bucket_held_until = time;
         }
     }
 }
@@ -87,56 +140,51 @@ impl Policy for RatePolicy {
     type Receipt = Receipt;
 
     #[inline(always)]
-    fn next_slot(&mut self, now: Duration, ahead: Demand) -> NextSlot {
-        match &mut self.slots {
-            Slots::Own(pacer) => pacer.next_slot(now, ahead),
-            Slots::Sourced { schedule, .. } => match schedule.next_slot(now, ahead) {
-                // A source that names a time in the past must not make the timer spin.
-                NextSlot::At(time) => NextSlot::at(time, now),
-                slot => slot,
-            },
-            Slots::Observed(both) => both.0.pacer.next_slot(now, ahead),
+    fn next_slot(&mut self, now: Duration, ahead: Demand, cost: Cost) -> NextSlot {
+        match self.brakes {
+            None => self.slots.next_slot(now, ahead, cost),
+            Some(_) => self.next_braked_slot(now, ahead, cost),
         }
     }
 
     #[inline(always)]
-    fn charge(&mut self, now: Duration, cost: u64, _waiting: usize) -> Receipt {
-        match &mut self.slots {
-            Slots::Own(pacer) => pacer.charge(now, cost),
-            Slots::Sourced { schedule, .. } => schedule.charge(now, cost),
-            Slots::Observed(_) => {}
+    fn charge(&mut self, now: Duration, cost: Cost, _waiting: usize) -> Receipt {
+        self.slots.charge(now, cost);
+        if let Some(follower) = self.brakes.as_mut().and_then(|brakes| brakes.follower.as_mut()) {
+            follower.charge(now, cost);
         }
         let number = self.next_number;
         self.next_number = number.saturating_add(1);
-        Receipt { cost, number }
+        Receipt { cost, charged_at: Stamp::of(now), number }
     }
 
     fn is_idle(&mut self, now: Duration) -> bool {
-        self.schedule().is_idle(now)
+        self.slots.schedule().is_idle(now) && self.brakes.as_mut().is_none_or(|it| it.is_idle(now))
     }
 
     fn hold_until(&mut self, time: Duration) {
-        if let Slots::Sourced { paused_until, .. } = &mut self.slots {
-            *paused_until = time.max(*paused_until);
-        }
-        self.schedule().pause(time);
+        self.slots.pause(time);
     }
 
     fn on_reserve(&mut self, now: Duration) {
-        self.schedule().promise(now);
+        self.slots.schedule().promise(now);
     }
 
     fn on_waiting(&mut self, now: Duration, waiting: Demand) {
-        self.schedule().observe(now, waiting);
+        self.slots.schedule().observe(now, waiting);
+        if let Slots::Observed(both) = &mut self.slots {
+            both.1.schedule().observe(now, Demand::NONE);
+        }
     }
 }
 
 impl Limit for RatePolicy {
     type Settings = Settings;
+    type Override = Vec<Rate>;
     type Metrics = Metrics;
 
     fn new(settings: &Settings, setup: Setup<'_, Metrics>) -> Self {
-        let (rates, allowance) = (&settings.rates, settings.allowance);
+        let (rates, allowance) = (&settings.full_rates().collect::<Vec<_>>(), settings.allowance);
         let slots = match &settings.source {
             None => Slots::Own(Pacer::unchecked(rates, allowance)),
             Some(source) => {
@@ -145,28 +193,50 @@ impl Limit for RatePolicy {
                 Slots::Sourced { schedule: source.open(setup), paused_until: Duration::ZERO }
             }
         };
-        Self { slots, next_number: NonZeroU64::MIN }
+        let mut policy = Self { slots, brakes: None, next_number: NonZeroU64::MIN };
+        policy.hold_bucket_until(settings.held_until, setup.clock.now());
+        policy
+    }
+
+    fn with_override(settings: &Settings, rates: &Vec<Rate>) -> Result<Settings, InvalidSetting> {
+        settings.require_support(Feature::RatesPerKey, true)?;
+        let settings = Settings { rates: rates.clone(), ..settings.clone() };
+        settings.validate().map(|()| settings)
     }
 
     fn queue_limits(settings: &Settings) -> Option<QueueLimits> {
         settings.queue_limits()
     }
 
-    fn max_cost(settings: &Settings) -> u64 {
+    fn max_cost(settings: &Settings) -> MaxCost {
         settings.max_cost()
     }
 
     fn reconfigure(&mut self, now: Duration, old: &Settings, new: &Settings) {
-        if old.rates != new.rates {
-            self.schedule().set_rates(now, &new.rates);
+        self.hold_bucket_until(new.held_until, now);
+        if old.full_rates().ne(new.full_rates()) {
+            let rates: Vec<_> = new.full_rates().collect();
+            self.slots.schedule().set_rates(now, &rates);
             if let Slots::Observed(both) = &mut self.slots {
-                both.1.schedule().set_rates(now, &new.rates);
+                both.1.schedule().set_rates(now, &rates);
             }
         }
     }
 
+    fn inherit(&mut self, now: Duration, overflow: &mut Self) {
+        if let Some(held) = overflow.brakes.as_ref().filter(|it| it.key_held_until > now) {
+            self.hold_key_until(held.key_held_until);
+        }
+        if let (Slots::Own(pacer), Slots::Own(shared)) = (&mut self.slots, &overflow.slots) {
+            pacer.inherit(shared);
+        } else if let Some(time) = overflow.slots.next_slot(now, Demand::NONE, Cost::ONE).time() {
+            self.hold_until(time);
+        }
+    }
+
     fn start_observing(&mut self, settings: &Settings) {
-        let mut pacer = Pacer::unchecked(&settings.rates, settings.allowance);
+        let rates: Vec<_> = settings.full_rates().collect();
+        let mut pacer = Pacer::unchecked(&rates, settings.allowance);
         pacer.pause(self.paused_until());
         self.slots = Slots::Observed(Box::new((Shadow::new(pacer), self.slots.take())));
     }

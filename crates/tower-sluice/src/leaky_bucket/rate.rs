@@ -2,27 +2,56 @@
 
 use std::time::Duration;
 
-use crate::{InvalidSetting, clock::LONGEST_SPAN, error::require};
+use crate::{InvalidSetting, clock::LONGEST_SPAN, cost::Unit, error::require};
 
 /// So much per period: one of a bucket's limits.
 ///
 /// It may be up to 1,000,000,000 a second, and the period up to 100 years.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_sluice::{LeakyBucketLayer, leaky_bucket::Rate};
+///
+/// let bucket = LeakyBucketLayer::builder()
+///     .and_rate(Rate::new(10, Duration::from_secs(1)))
+///     .and_rate(Rate::new(5_000, Duration::from_secs(3_600)).with_burst(500))
+///     .build()?;
+/// # Ok::<(), tower_sluice::InvalidSetting>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Rate {
     quota: u64,
     period: Duration,
-    counts_requests: bool,
+    unit: Unit,
+    burst: Option<u64>,
+    is_strict: bool,
 }
 
 impl Rate {
     /// `quota` units of cost per `period`. A request costs 1 unless the bucket has a `cost`.
     pub const fn new(quota: u64, period: Duration) -> Self {
-        Self { quota, period, counts_requests: false }
+        Self { quota, period, unit: Unit::Cost, burst: None, is_strict: false }
     }
 
     /// `quota` requests per `period`, whatever they cost.
     pub const fn requests(quota: u64, period: Duration) -> Self {
-        Self { quota, period, counts_requests: true }
+        Self::new(quota, period).counting(Unit::Requests)
+    }
+
+    /// `quota` units of the input part of a [`Cost`](crate::Cost) per `period`.
+    pub const fn input(quota: u64, period: Duration) -> Self {
+        Self::new(quota, period).counting(Unit::Input)
+    }
+
+    /// `quota` units of the output part of a [`Cost`](crate::Cost) per `period`.
+    pub const fn output(quota: u64, period: Duration) -> Self {
+        Self::new(quota, period).counting(Unit::Output)
+    }
+
+    /// Gives this rate a burst of its own, in place of [the bucket's](super::Builder::burst).
+    #[must_use]
+    pub const fn with_burst(self, burst: u64) -> Self {
+        Self { burst: Some(burst), ..self }
     }
 
     /// How much is allowed per period.
@@ -35,9 +64,25 @@ impl Rate {
         self.period
     }
 
+    /// What it counts.
+    pub const fn unit(self) -> Unit {
+        self.unit
+    }
+
     /// Whether it counts requests, not their cost.
     pub const fn counts_requests(self) -> bool {
-        self.counts_requests
+        matches!(self.unit, Unit::Requests)
+    }
+
+    /// How many units may leave at once after idling. It is 1 unless a burst was set.
+    pub fn burst(self) -> u64 {
+        self.burst.unwrap_or(1)
+    }
+
+    /// Whether it is held to [strict windows](super::Builder::strict_windows). A bucket sets that
+    /// on the rates that it hands to its schedule.
+    pub const fn is_strict(self) -> bool {
+        self.is_strict
     }
 
     /// Checks that the rate is in the allowed range.
@@ -46,12 +91,32 @@ impl Rate {
         let valid = quota >= 1 && u128::from(quota) <= period.as_nanos() && period <= LONGEST_SPAN;
         let allowed = "at least 1 per period, at most 1,000,000,000 a second, \
                        and over a period of at most 100 years";
-        require(valid, "rate", format_args!("{quota} per {period:?}"), allowed)
+        require(valid, "rate", format_args!("{quota} per {period:?}"), allowed)?;
+        let valid = self.burst() >= 1 && self.time_for(self.burst()) <= LONGEST_SPAN;
+        require(valid, "burst", self.burst(), "at least 1, and earned within 100 years")
+    }
+
+    pub(crate) const fn counting(self, unit: Unit) -> Self {
+        Self { unit, ..self }
+    }
+
+    pub(super) fn own_burst(self) -> Option<u64> {
+        self.burst
+    }
+
+    /// This rate in a bucket with these settings.
+    pub(super) fn under(self, burst: Option<u64>, is_strict: bool) -> Self {
+        Self { burst: self.burst.or(burst), is_strict, ..self }
+    }
+
+    /// The most units that one request may have.
+    pub(super) fn max_units(self) -> u64 {
+        if self.is_strict { self.quota } else { self.quota.max(self.burst()) }
     }
 
     /// How long `units` take, rounded up.
-    pub(super) fn time_for(self, units: usize) -> Duration {
-        let nanos = (self.period.as_nanos() * units as u128).div_ceil(self.quota.into());
+    pub(super) fn time_for(self, units: u64) -> Duration {
+        let nanos = (self.period.as_nanos() * u128::from(units)).div_ceil(self.quota.into());
         u64::try_from(nanos).map_or(Duration::MAX, Duration::from_nanos)
     }
 

@@ -3,9 +3,35 @@
 use std::time::Duration;
 
 use super::Rate;
-use crate::admission::{Demand, NextSlot};
+use crate::{
+    admission::{Demand, NextSlot},
+    cost::Cost,
+};
+
+/// What a request turned out to cost.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Correction {
+    /// What it was charged.
+    pub estimated: Cost,
+    /// What it should have been charged.
+    pub actual: Cost,
+    /// When it was charged. A permit knows that, and a handle doesn't.
+    pub charged_at: Option<Duration>,
+}
+
+impl Correction {
+    /// For a request of which it isn't known when it left.
+    pub fn new(estimated: Cost, actual: Cost) -> Self {
+        Self { estimated, actual, charged_at: None }
+    }
+}
 
 /// Says when requests may leave. Its methods run under the bucket's lock, and must not block.
+///
+/// The bucket calls [`next_slot_for`](Self::next_slot_for), [`charge_for`](Self::charge_for) and
+/// [`correct`](Self::correct). By default these pass on to the simpler methods, which are all that
+/// an even rate needs. For more, see [`Feature`](super::source::Feature).
 pub trait Schedule: Send {
     /// When a request may leave if `ahead` leaves before it. This charges nothing.
     fn next_slot(&mut self, now: Duration, ahead: Demand) -> NextSlot;
@@ -16,9 +42,24 @@ pub trait Schedule: Send {
     /// Corrects an earlier charge of `estimated` to `actual`.
     fn settle(&mut self, now: Duration, estimated: u64, actual: u64);
 
+    /// [`next_slot`](Self::next_slot), for a schedule to which the request's own cost matters.
+    fn next_slot_for(&mut self, now: Duration, ahead: Demand, _cost: Cost) -> NextSlot {
+        self.next_slot(now, ahead)
+    }
+
+    /// [`charge`](Self::charge), with both parts of the cost.
+    fn charge_for(&mut self, now: Duration, cost: Cost) {
+        self.charge(now, cost.total());
+    }
+
+    /// [`settle`](Self::settle), with all that is known of the request.
+    fn correct(&mut self, now: Duration, correction: Correction) {
+        self.settle(now, correction.estimated.total(), correction.actual.total());
+    }
+
     /// Takes back the latest charge, whose request was refused further in and never sent.
-    fn refund(&mut self, now: Duration, cost: u64) {
-        self.settle(now, cost, 0);
+    fn refund(&mut self, now: Duration, cost: Cost, _charged_at: Duration) {
+        self.settle(now, cost.total(), 0);
     }
 
     /// Changes the rates, which are already validated.

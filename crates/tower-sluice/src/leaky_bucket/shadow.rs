@@ -22,16 +22,16 @@ impl Shadow {
         while self.departures.front().is_some_and(|&time| time <= now) {
             self.departures.pop_front();
         }
-        let slot = self.pacer.next_slot(now, Demand::NONE);
+        let slot = self.pacer.next_slot_for(now, Demand::NONE, request.cost);
         // The latest request to leave keeps its place until its slot ends.
         let forecast = Forecast::new(now, slot, self.departures.len() + 1, request, rules);
         match forecast {
-            Forecast::Send => self.pacer.charge(now, request.cost),
+            Forecast::Send => self.pacer.charge_for(now, request.cost),
             // Back-pressure would have slowed the caller. Nothing does now, so a backlog that was
             // kept for it would grow without end.
             Forecast::Delay(_) if rules.limits.is_some() => {
                 self.departures.extend(slot.time());
-                self.pacer.charge(now, request.cost);
+                self.pacer.charge_for(slot.time().unwrap_or(now), request.cost);
             }
             Forecast::Delay(_) | Forecast::Refuse(_) => {}
         }

@@ -8,7 +8,10 @@ use std::{task::Waker, time::Duration};
 use tokio::time::Instant;
 
 use super::Rate;
-pub use super::{pacer::Pacer, schedule::Schedule};
+pub use super::{
+    pacer::Pacer,
+    schedule::{Correction, Schedule},
+};
 use crate::InvalidSetting;
 pub use crate::admission::{Demand, NextSlot};
 
@@ -21,6 +24,25 @@ pub trait SlotSource: Send + Sync + 'static {
     fn validate(&self) -> Result<(), InvalidSetting> {
         Ok(())
     }
+
+    /// Whether its schedules honour `feature`. If not, a bucket that is given it fails to build.
+    fn supports(&self, _feature: Feature) -> bool {
+        false
+    }
+}
+
+/// What a bucket can ask of a [`Schedule`], beyond even rates. A [`Pacer`] has them all.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Feature {
+    /// Rates with a [`burst`](Rate::burst) above 1.
+    Burst,
+    /// Rates that are [strict](Rate::is_strict).
+    StrictWindows,
+    /// Rates that count [input](Rate::input) or [output](Rate::output).
+    SeveralCosts,
+    /// Keys whose rates differ.
+    RatesPerKey,
 }
 
 impl<F> SlotSource for F
@@ -38,7 +60,7 @@ where
 pub struct Setup<'a> {
     /// The key that the schedule is for, if requests have keys.
     pub key: Option<&'a str>,
-    /// The bucket's rates, already validated.
+    /// The rates of the bucket or the key, already validated.
     pub rates: &'a [Rate],
     /// How late a release may be without restarting the schedule.
     pub allowance: Duration,

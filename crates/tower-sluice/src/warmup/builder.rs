@@ -31,7 +31,7 @@ pub struct NoBackend;
 #[derive(Clone)]
 #[must_use]
 pub struct Builder<D = NoBackend, I = AnyRequest, C = DefaultClassifier, H = NoHook> {
-    settings: Settings,
+    pub(crate) settings: Settings,
     dedicated: D,
     inspector: I,
     classifier: C,
@@ -41,9 +41,9 @@ pub struct Builder<D = NoBackend, I = AnyRequest, C = DefaultClassifier, H = NoH
 debug_fields!(Builder < D, I, C, H > {});
 
 #[derive(Clone, Default)]
-struct Settings {
-    identity: Identity,
-    keys: KeySettings,
+pub(crate) struct Settings {
+    pub(crate) identity: Identity,
+    pub(crate) keys: KeySettings,
     plan: Plan,
     controller: Controller,
     health: Health,
@@ -141,7 +141,7 @@ impl<D, I, C, H> Builder<D, I, C, H> {
     where
         I: Inspector<Req>,
     {
-        self.inspect(|inspect| inspect.and_cost(cost))
+        self.inspect(|inspect| inspect.and_cost(move |it| cost(it).into()))
     }
 
     /// Keeps the requests that `predicate` picks on shared, even after the plan has ended.

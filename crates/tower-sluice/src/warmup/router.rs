@@ -96,7 +96,7 @@ impl Router {
         if inspect.is_some_and(|it| it.keeps_shared(request)) {
             return None;
         }
-        let cost = inspect.map_or(1, |it| it.cost(request));
+        let cost = inspect.map_or(1, |it| it.cost(request).total());
         let now = self.context.clock.now();
         let Some(track) = inspect.and_then(|it| it.with_key(request, |key| self.track_for(key)))
         else {

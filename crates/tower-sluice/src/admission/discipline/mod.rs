@@ -13,6 +13,7 @@ use super::{
 use crate::{
     class::{Class, Priority},
     clock::Stamp,
+    cost::Cost,
 };
 
 /// What a discipline is told of a waiter. It keeps none of this for each one.
@@ -20,7 +21,7 @@ use crate::{
 pub(super) struct Entry {
     pub(super) id: WaiterId,
     pub(super) class: Class,
-    pub(super) cost: u64,
+    pub(super) cost: Cost,
     pub(super) since: Stamp,
 }
 

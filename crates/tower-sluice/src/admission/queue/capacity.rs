@@ -2,7 +2,10 @@
 
 use std::time::Duration;
 
-use crate::admission::policy::{Demand, NextSlot, Policy};
+use crate::{
+    admission::policy::{Demand, NextSlot, Policy},
+    cost::Cost,
+};
 
 /// A turn that `poll_ready` set aside for a service's next `call`.
 ///
@@ -27,21 +30,21 @@ impl<P: Policy> Capacity<P> {
         Self { policy, now: Duration::ZERO, is_open: false, epoch: 0, fresh: 0, stale: 0 }
     }
 
-    /// When a request may leave that has all reservations and `ahead` before it.
+    /// When a request of `cost` may leave that has all reservations and `ahead` before it.
     ///
     /// This is the only place that asks the policy for a turn.
     #[inline(always)]
-    pub(super) fn slot_after(&mut self, ahead: Demand) -> NextSlot {
+    pub(super) fn slot_after(&mut self, ahead: Demand, cost: Cost) -> NextSlot {
         if self.is_open {
             return NextSlot::Now;
         }
         let reserved = self.reserved();
-        self.policy.next_slot(self.now, ahead + Demand::new(reserved, reserved))
+        self.policy.next_slot(self.now, ahead + Demand::new(reserved, reserved), cost)
     }
 
     #[inline(always)]
-    pub(super) fn has_room_after(&mut self, ahead: Demand) -> bool {
-        self.slot_after(ahead) == NextSlot::Now
+    pub(super) fn has_room_after(&mut self, ahead: Demand, cost: Cost) -> bool {
+        self.slot_after(ahead, cost) == NextSlot::Now
     }
 
     #[inline]

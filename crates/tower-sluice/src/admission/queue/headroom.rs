@@ -24,19 +24,25 @@ impl<P: Policy> WaitQueue<P> {
         let crowd = self.crowd(request, rules);
         let (mut low, mut high) = (1, most);
         if let Some(limits) = rules.limits {
-            let taken = refusal::places_taken(&mut self.capacity, crowd);
+            let taken = refusal::places_taken(&mut self.capacity, crowd, request.cost);
             high = high.min((limits.capacity as u64).saturating_sub(taken));
             // The first is known to fit. This bisects for the last that does.
             while low < high {
                 let count = low + (high - low).div_ceil(2);
-                let before = Demand::new(count - 1, (count - 1).saturating_mul(request.cost));
-                match self.capacity.slot_after(crowd.ahead + before) {
+                let before = Demand::of(request.cost).typical(count - 1);
+                match self.capacity.slot_after(crowd.ahead + before, request.cost) {
                     NextSlot::Now => low = count,
                     NextSlot::At(time) if time - now <= limits.max_wait => low = count,
                     _ => high = count - 1,
                 }
             }
         }
-        (low, self.capacity.slot_after(crowd.ahead).time().map_or(Duration::ZERO, |it| it - now))
+        (
+            low,
+            self.capacity
+                .slot_after(crowd.ahead, request.cost)
+                .time()
+                .map_or(Duration::ZERO, |it| it - now),
+        )
     }
 }

@@ -33,6 +33,7 @@ use super::{
 use crate::{
     class::Class,
     clock::NEVER,
+    cost::Cost,
     error::{RejectReason, Rejected},
 };
 
@@ -163,13 +164,13 @@ impl<P: Policy> WaitQueue<P> {
 
     /// When a newcomer could leave.
     pub(crate) fn next_slot(&mut self) -> NextSlot {
-        self.capacity.slot_after(self.total())
+        self.capacity.slot_after(self.total(), Cost::ONE)
     }
 
     /// Whether a newcomer may go without waiting.
     #[inline(always)]
-    pub(super) fn is_clear(&mut self) -> bool {
-        !self.has_backlog() && self.capacity.has_room_after(self.offered())
+    pub(super) fn is_clear(&mut self, cost: Cost) -> bool {
+        !self.has_backlog() && self.capacity.has_room_after(self.offered(), cost)
     }
 
     /// Whether a request may be admitted now: a waiter, or with `None` a newcomer.
@@ -183,15 +184,15 @@ impl<P: Policy> WaitQueue<P> {
         match waiter {
             Some(id) => self.parts().0.may_go(id, P::KIND),
             None => {
-                let is_valid = request.cost <= rules.max_cost && request.deadline > self.now();
-                (is_valid || self.is_open()) && self.is_clear()
+                let is_valid = rules.max_cost.allows(request.cost) && request.deadline > self.now();
+                (is_valid || self.is_open()) && self.is_clear(request.cost)
             }
         }
     }
 
     /// Charges a newcomer that leaves now.
     #[inline(always)]
-    pub(super) fn charge(&mut self, cost: u64) -> P::Receipt {
+    pub(super) fn charge(&mut self, cost: Cost) -> P::Receipt {
         let waiting = self.waiting();
         self.capacity.policy.charge(self.capacity.now, cost, waiting)
     }
@@ -202,7 +203,7 @@ impl<P: Policy> WaitQueue<P> {
     pub(super) fn admit(&mut self, id: WaiterId) -> (P::Receipt, Duration) {
         let (turns, capacity) = self.parts();
         debug_assert!(turns.may_go(id, P::KIND));
-        let (cost, others) = (turns.waiters[id].demand().cost, turns.waiters.total().requests - 1);
+        let (cost, others) = (turns.waiters[id].cost, turns.waiters.total().requests - 1);
         // First, so that the waiter is still there for its owner to cancel if this panics.
         let receipt = capacity.policy.charge(capacity.now, cost, others as usize);
         turns.is_sending = P::KIND == Kind::Rate;
@@ -217,7 +218,7 @@ impl<P: Policy> WaitQueue<P> {
     /// Reserves a turn for a newcomer, if it need not wait.
     #[inline(always)]
     pub(super) fn try_reserve(&mut self) -> Option<Reservation> {
-        (self.is_clear() || self.may_overtake()).then(|| self.capacity.reserve())
+        (self.is_clear(Cost::ONE) || self.may_overtake()).then(|| self.capacity.reserve())
     }
 
     /// Turns a waiter's turn into a reservation. Also returns how long it waited.
@@ -238,7 +239,7 @@ impl<P: Policy> WaitQueue<P> {
 
     /// Whether the limit has room for one more, if no waiter counts.
     pub(super) fn has_room(&mut self) -> bool {
-        self.capacity.has_room_after(Demand::NONE)
+        self.capacity.has_room_after(Demand::NONE, Cost::ONE)
     }
 
     /// Adds a waiter, or refuses it.
@@ -435,7 +436,7 @@ impl<P: Policy> WaitQueue<P> {
             waiters.make_fair();
         }
         let (waiting, offered) = (waiters.total(), waiters.offered_total());
-        let passed = waiters.order().passed_by(request.class, request.cost);
+        let passed = waiters.order().passed_by(request.class, request.cost.total());
         Crowd { waiting, offered, ahead: waiting - passed }
     }
 

@@ -12,6 +12,7 @@ use crate::{
     },
     class::Class,
     clock::Stamp,
+    cost::Cost,
 };
 
 /// Where a waiter is. The [module's header](crate::admission) shows how it moves between these.
@@ -45,7 +46,7 @@ pub(in crate::admission) enum Downstream {
 
 #[derive(Debug)]
 pub(super) struct Node {
-    cost: u64,
+    pub(super) cost: Cost,
     pub(super) deadline: Stamp,
     pub(super) route: Option<Route>,
     pub(super) since: Stamp,
@@ -93,7 +94,7 @@ impl Node {
 
     #[inline]
     pub(super) fn demand(&self) -> Demand {
-        Demand::new(1, self.cost)
+        Demand::of(self.cost)
     }
 
     #[inline]

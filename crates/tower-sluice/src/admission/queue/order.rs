@@ -104,7 +104,7 @@ impl Order {
             None => &mut self.queued,
             Some(route) => self.following.get_mut(&route).expect("it has a leader"),
         };
-        discipline.remove(entry, exit, links, &|id| nodes[id.index()].demand().cost);
+        discipline.remove(entry, exit, links, &|id| nodes[id.index()].cost.total());
     }
 
     #[inline]

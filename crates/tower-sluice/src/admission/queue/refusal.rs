@@ -10,6 +10,7 @@ use crate::{
         rules::{Request, Rules},
     },
     clock::NEVER,
+    cost::Cost,
     error::{RejectReason, Rejected},
 };
 
@@ -50,18 +51,20 @@ pub(super) fn check<P: Policy>(
         return Ok(place);
     }
 
-    let slot = slot_behind(capacity, crowd);
+    let slot = slot_behind(capacity, crowd, request.cost);
     let excess = slot.time().filter(|&time| time > expires).map(|time| time - expires);
     if let Some(limits) = rules.limits {
         if slot == NextSlot::Unavailable {
             return Err(Rejected::new(RejectReason::Unavailable, None));
         }
         let would_wait = crowd.waiting.requests > 0 || slot != NextSlot::Now;
-        let surplus = places_taken(capacity, crowd).checked_sub(limits.capacity as u64);
+        let surplus =
+            places_taken(capacity, crowd, request.cost).checked_sub(limits.capacity as u64);
         if let Some(surplus) = surplus.filter(|_| would_wait) {
             place.displaced = to_displace();
             if place.displaced.is_none() {
-                let retry_after = time_to_free(capacity, crowd.waiting, surplus).max(excess);
+                let retry_after =
+                    time_to_free(capacity, crowd.waiting, surplus, request.cost).max(excess);
                 return Err(Rejected::new(RejectReason::QueueFull, retry_after));
             }
         }
@@ -77,7 +80,7 @@ pub(super) fn without_waiting<P: Policy>(
     rules: &Rules,
 ) -> Rejected {
     check_request(request, capacity.now, rules).err().unwrap_or_else(|| {
-        match slot_behind(capacity, crowd) {
+        match slot_behind(capacity, crowd, request.cost) {
             NextSlot::Unavailable => Rejected::new(RejectReason::Unavailable, None),
             slot => {
                 let wait = slot.time().map(|time| time.saturating_sub(capacity.now));
@@ -98,27 +101,27 @@ pub(super) fn expired(request: Request, now: Duration) -> Rejected {
 fn check_request(request: Request, now: Duration, rules: &Rules) -> Result<(), Rejected> {
     if request.deadline <= now {
         Err(expired(request, now))
-    } else if request.cost > rules.max_cost {
+    } else if !rules.max_cost.allows(request.cost) {
         Err(Rejected::new(RejectReason::CostTooHigh, None))
     } else {
         Ok(())
     }
 }
 
-fn slot_behind<P: Policy>(capacity: &mut Capacity<P>, crowd: Crowd) -> NextSlot {
+fn slot_behind<P: Policy>(capacity: &mut Capacity<P>, crowd: Crowd, cost: Cost) -> NextSlot {
     // With no room to wait, this is the only time that the policy sees a request held back.
     capacity.policy.tick(capacity.now, crowd.waiting.requests as usize + 1);
-    capacity.slot_after(crowd.ahead)
+    capacity.slot_after(crowd.ahead, cost)
 }
 
-/// How much of the queue's capacity is in use.
-pub(super) fn places_taken<P: Policy>(capacity: &mut Capacity<P>, crowd: Crowd) -> u64 {
+/// How much of the queue's capacity is in use, for a request of `cost`.
+pub(super) fn places_taken<P: Policy>(capacity: &mut Capacity<P>, crowd: Crowd, cost: Cost) -> u64 {
     let Crowd { waiting, offered, .. } = crowd;
     match P::KIND {
         Kind::Concurrency => waiting.requests - offered.requests,
         // The latest request to leave keeps its place until its slot ends.
         Kind::Rate => {
-            let slot = capacity.policy.next_slot(capacity.now, Demand::NONE);
+            let slot = capacity.policy.next_slot(capacity.now, Demand::NONE, cost);
             waiting.requests + u64::from(slot.time().is_some())
         }
     }
@@ -129,11 +132,11 @@ fn time_to_free<P: Policy>(
     capacity: &mut Capacity<P>,
     waiting: Demand,
     surplus: u64,
+    cost: Cost,
 ) -> Option<Duration> {
-    let mean_cost = waiting.cost.checked_div(waiting.requests).unwrap_or(1);
     // If the head is due already, a place frees when the slot that it is about to take ends.
-    let time = (surplus..).take(2).find_map(|count| {
-        capacity.slot_after(Demand::new(count, count.saturating_mul(mean_cost))).time()
-    })?;
+    let time = (surplus..)
+        .take(2)
+        .find_map(|count| capacity.slot_after(waiting.typical(count), cost).time())?;
     Some(time.saturating_sub(capacity.now))
 }

@@ -12,6 +12,7 @@ use std::{
 use super::{Claim, Downstream, Verdict, WaitQueue};
 use crate::{
     RejectReason,
+    admission::MaxCost,
     admission::{
         list::WaiterId,
         policy::{Demand, Kind, NextSlot, Policy},
@@ -19,6 +20,7 @@ use crate::{
     },
     class::{Class, Priority},
     clock::NEVER,
+    cost::Cost,
 };
 
 const GRACE: Duration = ms(50);
@@ -36,11 +38,11 @@ impl Policy for Slots {
 
     type Receipt = ();
 
-    fn next_slot(&mut self, _: Duration, ahead: Demand) -> NextSlot {
+    fn next_slot(&mut self, _: Duration, ahead: Demand, _: Cost) -> NextSlot {
         if ahead.requests < self.0 { NextSlot::Now } else { NextSlot::Unknown }
     }
 
-    fn charge(&mut self, _: Duration, _: u64, _: usize) {
+    fn charge(&mut self, _: Duration, _: Cost, _: usize) {
         self.0 -= 1;
     }
 
@@ -72,7 +74,7 @@ impl Rig {
     fn new(capacity: usize) -> Self {
         let rules = Rules {
             limits: Some(QueueLimits { capacity, max_wait: MAX_WAIT }),
-            max_cost: u64::MAX,
+            max_cost: MaxCost::ANY,
             options: Options { grace: GRACE, adaptive_lifo: false, observe_only: false },
         };
         Self { queue: WaitQueue::new(Slots(0)), rules, waiters: Vec::new(), next_at: NEVER }
@@ -157,7 +159,7 @@ fn turns_go_to_the_first_waiters_who_are_charged_only_when_they_take_them() {
         (Verdict::AskDownstream, 2)
     );
     assert_eq!((rig.poll(1, Downstream::Ready), rig.queue.policy().0), (Verdict::Admit, 1));
-    assert!(!rig.queue.is_clear());
+    assert!(!rig.queue.is_clear(Cost::ONE));
 }
 
 #[test]

@@ -173,7 +173,10 @@ impl Turns {
     /// Makes the offered turns as many as the policy allows. Returns when the next one is due.
     fn offer_turns<P: Policy>(&mut self, capacity: &mut Capacity<P>) -> Duration {
         while let Some(last) = self.waiters.offered().last()
-            && !capacity.has_room_after(self.waiters.offered_total() - self.waiters[last].demand())
+            && !capacity.has_room_after(
+                self.waiters.offered_total() - self.waiters[last].demand(),
+                self.waiters[last].cost,
+            )
         {
             self.waiters.return_to_front(last);
         }
@@ -188,7 +191,7 @@ impl Turns {
             {
                 break NEVER;
             }
-            let slot = capacity.slot_after(self.waiters.offered_total());
+            let slot = capacity.slot_after(self.waiters.offered_total(), self.waiters[id].cost);
             if slot != NextSlot::Now {
                 break slot.time().unwrap_or(NEVER);
             } else if self.waiters[id].expires.time().saturating_add(TIMER_SLACK) < capacity.now {

@@ -51,12 +51,14 @@ impl Backlogs {
 
     /// What will still wait when each line has been served for `time`.
     pub(super) fn left_after(&self, time: u128) -> Demand {
-        let (mut requests, mut cost) = (0.0, 0.0);
+        let (mut requests, mut cost, mut output) = (0.0, 0.0, 0.0);
         for (_, Bin { lines, sum }) in self.0.range(bin_of(time)..) {
             let share = (1.0 - time as f64 * *lines as f64 / sum.time as f64).max(0.0);
             requests += share * sum.demand.requests as f64;
             cost += share * sum.demand.cost as f64;
+            output += share * sum.demand.output as f64;
         }
-        Demand::new(requests.round() as u64, cost.round() as u64)
+        let [requests, cost, output] = [requests, cost, output].map(|it: f64| it.round() as u64);
+        Demand { requests, cost, output }
     }
 }

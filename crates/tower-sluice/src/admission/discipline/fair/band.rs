@@ -76,11 +76,11 @@ pub(super) struct Band {
 impl Band {
     pub(super) fn push(&mut self, entry: Entry, standing_since: Option<Stamp>, links: &mut Links) {
         let id = self.find(entry.class).unwrap_or_else(|| self.open_line(entry));
-        self.total = self.total + Demand::new(1, entry.cost);
+        self.total = self.total + Demand::of(entry.cost);
         self.change_line(id, |line| {
             line.waiters.push_back(entry.id, links);
-            line.demand = line.demand + Demand::new(1, entry.cost);
-            line.units += units(entry.cost);
+            line.demand = line.demand + Demand::of(entry.cost);
+            line.units += units(entry.cost.total());
             line.weight = entry.class.weight;
             line.is_standing = standing_since.is_some_and(|since| line.since <= since);
         });
@@ -95,15 +95,15 @@ impl Band {
     ) {
         let id = self.find(entry.class).expect("a waiter has a line");
         let was_next = self.next() == Some(entry.id);
-        self.total = self.total - Demand::new(1, entry.cost);
+        self.total = self.total - Demand::of(entry.cost);
         self.change_line(id, |line| {
             line.waiters.remove(entry.id, links);
-            line.demand = line.demand - Demand::new(1, entry.cost);
-            line.units -= units(entry.cost);
+            line.demand = line.demand - Demand::of(entry.cost);
+            line.units -= units(entry.cost.total());
         });
         let line = &mut self.lines[id.index()];
         if exit == Exit::Turn {
-            line.start = line.start.saturating_add(line.weight.time_for(units(entry.cost)));
+            line.start = line.start.saturating_add(line.weight.time_for(units(entry.cost.total())));
             if was_next {
                 self.clock = self.clock.max(line.finish);
             }
@@ -185,7 +185,7 @@ impl Band {
         }));
         let hash = class.tenant_hash();
         self.by_tenant.insert_unique(hash, (hash, id), |&(hash, _)| hash);
-        self.schedule(id, self.clock.saturating_add(class.weight.time_for(units(cost))));
+        self.schedule(id, self.clock.saturating_add(class.weight.time_for(units(cost.total()))));
         id
     }
 

@@ -33,7 +33,12 @@ struct Rig {
 
 impl Rig {
     fn push(&mut self, class: Class, cost: u64) -> WaiterId {
-        let entry = Entry { id: WaiterId::new(self.joined), class, cost, since: Stamp::default() };
+        let entry = Entry {
+            id: WaiterId::new(self.joined),
+            class,
+            cost: cost.into(),
+            since: Stamp::default(),
+        };
         self.joined += 1;
         self.waiting.insert(entry.id, entry);
         self.fair.push(entry, None, &mut self.links);
@@ -42,7 +47,7 @@ impl Rig {
 
     fn remove(&mut self, id: WaiterId, exit: Exit) -> Entry {
         let entry = self.waiting.remove(&id).unwrap();
-        self.fair.remove(entry, exit, &mut self.links, &|id| self.waiting[&id].cost);
+        self.fair.remove(entry, exit, &mut self.links, &|id| self.waiting[&id].cost.total());
         entry
     }
 
@@ -74,7 +79,7 @@ fn a_tenant_that_sends_one_large_request_at_a_time_gets_no_more_than_its_share()
     rig.push(tenant(1), 100);
     let mut large = 0;
     while let Some(entry) = rig.serve().filter(|_| rig.waiting.len() > 1) {
-        if entry.cost == 100 {
+        if entry.cost.total() == 100 {
             large += 100;
             rig.push(tenant(1), 100);
         }
@@ -97,7 +102,7 @@ proptest! {
         for _ in 0..1_000 {
             let entry = rig.serve().unwrap();
             let number = (0..tenants.len()).find(|&it| class_of(it) == entry.class).unwrap();
-            served[number] += entry.cost as f64 / tenants[number].0;
+            served[number] += entry.cost.total() as f64 / tenants[number].0;
             rig.push(entry.class, rng.u64(1..=tenants[number].1));
         }
         // Nobody lags by more than one request of its own. The rest is the rounding of weights.
