@@ -1,4 +1,4 @@
-//! The examples that users copy into servers, with a second tenant, a failing route and a cold start.
+//! The examples that users copy, with a second tenant, a failing route and a cold start.
 
 #![expect(clippy::duplicate_mod, reason = "each example has its own `mod support`")]
 
@@ -8,10 +8,18 @@ mod axum_server;
 #[path = "../../examples/gateway.rs"]
 #[expect(dead_code, reason = "its `main` is not called")]
 mod gateway;
+#[path = "../../examples/llm_client.rs"]
+#[expect(dead_code, reason = "its `main` is not called")]
+mod llm_client;
 
 use std::{net::SocketAddr, sync::Arc};
 
-use axum::{Router, http::StatusCode, routing};
+use axum::{
+    Router,
+    http::{HeaderMap, StatusCode},
+    response::IntoResponse,
+    routing,
+};
 use futures_util::future::join_all;
 use tokio::{sync::Barrier, task::JoinSet};
 
@@ -60,4 +68,39 @@ async fn the_gateway_serves_a_quiet_tenant_and_an_interactive_call_beside_a_floo
     let others = [("/batch", "quiet"), ("/chat", "a"), ("/health", "a"), ("/other", "a")];
     let others = join_all(others.map(|(path, tenant)| status(server, path, tenant))).await;
     assert_eq!(others, [200, 500, 200, 404]);
+}
+
+#[tokio::test]
+async fn in_the_llm_client_a_key_that_is_paused_or_failing_holds_up_no_other() {
+    let (meter, (seen, mut arrivals)) = (Meter::default(), tokio::sync::mpsc::unbounded_channel());
+    let counted = meter.clone();
+    let api = async move |headers: HeaderMap| match headers["authorization"].to_str().unwrap() {
+        "Bearer paused" => {
+            seen.send(()).unwrap();
+            (StatusCode::TOO_MANY_REQUESTS, [("retry-after", "59")]).into_response()
+        }
+        "Bearer empty" => {
+            let quota = [("x-ratelimit-remaining", "0"), ("x-ratelimit-reset", "59")];
+            (quota, counted.work().await, "{}").into_response()
+        }
+        "Bearer failing" => StatusCode::INTERNAL_SERVER_ERROR.into_response(),
+        _ => r#"{"usage": {"total_tokens": 10}}"#.into_response(),
+    };
+    let url = format!("http://{}", serve(Router::new().route("/", routing::post(api))).await);
+    let llm =
+        llm_client::Llm::new(url, reqwest::Client::builder().no_proxy().build().unwrap()).unwrap();
+    let spawn = |key: &'static str| {
+        let llm = llm.clone();
+        tokio::spawn(async move { llm.complete(key, "Hello").await })
+    };
+
+    let paused = spawn("paused");
+    arrivals.recv().await;
+    llm.complete("empty", "Hello").await.unwrap();
+    let out_of_quota = spawn("empty");
+    llm.complete("failing", "Hello").await.unwrap_err();
+    assert!(
+        join_all([(); 15].map(|()| llm.complete("good", "Hello"))).await.iter().all(Result::is_ok)
+    );
+    assert!(!paused.is_finished() && !out_of_quota.is_finished() && meter.total() == 1);
 }

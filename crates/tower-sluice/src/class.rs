@@ -7,7 +7,10 @@ use std::{
     sync::LazyLock,
 };
 
-use crate::error::{InvalidSetting, require};
+use crate::{
+    cost::Cost,
+    error::{InvalidSetting, require},
+};
 
 /// How urgent a request is. While any of a higher priority waits, none of a lower one gets a turn.
 ///
@@ -83,11 +86,20 @@ impl Weight {
 pub(crate) struct Class {
     pub(crate) tenant: Option<TenantId>,
     pub(crate) weight: Weight,
+    /// In a stack, the request's cost to the layer that names its tenant. Shares go by that.
+    pub(crate) share_cost: Option<NonZeroU64>,
     pub(crate) priority: Option<Priority>,
 }
 
 impl Class {
-    pub(crate) const NONE: Self = Self { tenant: None, weight: Weight::ONE, priority: None };
+    pub(crate) const NONE: Self =
+        Self { tenant: None, weight: Weight::ONE, share_cost: None, priority: None };
+
+    /// What a request that costs `cost` here counts against its tenant's share.
+    #[inline]
+    pub(crate) fn share_of(self, cost: Cost) -> u64 {
+        self.share_cost.map_or(cost.total(), NonZeroU64::get)
+    }
 
     #[inline]
     pub(crate) fn is_set(self) -> bool {

@@ -138,6 +138,10 @@ impl<Req> Inspect<Req> {
         self.priority.as_ref().map(|priority| priority(request))
     }
 
+    pub(crate) fn has_cost(&self) -> bool {
+        self.cost.is_some()
+    }
+
     #[inline]
     pub(crate) fn cost(&self, request: &Req) -> Cost {
         self.cost.as_ref().map_or(Cost::ONE, |cost| cost(request))

@@ -71,6 +71,6 @@ impl<P: Pass> Acquiring<P> {
 
     fn request(&self, Wanted { cost, deadline, class }: Wanted) -> Request {
         let deadline = deadline.map_or(NEVER, |it| self.limiters.main().clock().time_of(it));
-        Request { cost, deadline, route: Some(Route::DIRECT), class }
+        Request { cost, deadline, route: Route::DIRECT, class }
     }
 }

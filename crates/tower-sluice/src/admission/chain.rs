@@ -7,7 +7,10 @@
 //! first, so that a key which must wait holds nothing that other keys need, and rates come before
 //! concurrency limits, so that no slot stands empty for a rate.
 
-use std::task::{Context, Poll};
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
 
 use tokio::time::Instant;
 
@@ -15,7 +18,7 @@ use super::{
     keys::Limiters,
     limiter::State,
     policy::{Kind, Policy},
-    rules::{Request, Route},
+    rules::{QueueLimits, Request, Route},
     waiter::{Failure, Pass, Waiter, exempt},
 };
 use crate::{class::Class, clock::NEVER, cost::Cost, error::Rejected, request::Inspect};
@@ -38,6 +41,8 @@ pub(crate) struct Stage<P: Pass> {
     rank: Rank,
     /// Whether it has had to wait for a turn here.
     was_held_back: bool,
+    /// Whether the limit only observed when the request came to it. `None` until it has to wait.
+    is_bypassed: Option<bool>,
     /// If so, it has its pass from the start, and this stage is left out of its chain.
     is_exempt: bool,
     pass: Option<P>,
@@ -62,6 +67,7 @@ impl<P: Pass> Stage<P> {
             cost: inspect.map_or(Cost::ONE, |it| it.cost(request)),
             rank,
             was_held_back: false,
+            is_bypassed: None,
             is_exempt,
             pass: is_exempt.then(|| exempt(limiters.main_ref())),
         }
@@ -71,7 +77,7 @@ impl<P: Pass> Stage<P> {
         self.pass.take().expect("the request was admitted")
     }
 
-    fn request(&self, terms: Terms, route: Option<Route>) -> Request {
+    fn request(&self, terms: Terms, route: Route) -> Request {
         let deadline = terms.deadline.map_or(NEVER, |it| self.waiter.limiter.clock().time_of(it));
         Request { cost: self.cost, deadline, route, class: terms.class }
     }
@@ -86,8 +92,17 @@ type Turn = Poll<Result<(), Failure<InnerFailed>>>;
 trait AnyStage {
     fn rank(&self) -> Rank;
 
+    /// What tells a key's limiter from others. `None` for an overall one.
+    fn key_limiter(&self) -> Option<usize>;
+
+    /// The bounds that it enforces on its queue.
+    fn queue_limits(&self) -> Option<QueueLimits>;
+
+    /// A limit that only observes has no bounds, so the backlog must not stand in its queue.
+    fn is_bypassed(&mut self) -> bool;
+
     /// Joins the queue, unless it is in it.
-    fn join(&mut self, terms: Terms, route: Option<Route>) -> Result<(), Rejected>;
+    fn join(&mut self, terms: Terms, later: Stages<'_, '_>) -> Result<(), Rejected>;
 
     fn poll_hold(
         &mut self,
@@ -106,11 +121,34 @@ impl<P: Pass> AnyStage for Stage<P> {
         self.rank
     }
 
-    fn join(&mut self, terms: Terms, route: Option<Route>) -> Result<(), Rejected> {
-        match self.waiter.id() {
-            Some(_) => Ok(()),
-            None => self.waiter.join(self.request(terms, route)),
+    fn key_limiter(&self) -> Option<usize> {
+        (!self.rank.is_overall).then(|| Arc::as_ptr(&self.waiter.limiter).addr())
+    }
+
+    fn queue_limits(&self) -> Option<QueueLimits> {
+        let rules = self.waiter.limiter.rules();
+        rules.limits.filter(|_| !rules.options.observe_only)
+    }
+
+    fn is_bypassed(&mut self) -> bool {
+        let limiter = &self.waiter.limiter;
+        *self.is_bypassed.get_or_insert_with(|| limiter.rules().options.observe_only)
+    }
+
+    fn join(&mut self, terms: Terms, later: Stages<'_, '_>) -> Result<(), Rejected> {
+        if self.waiter.id().is_some() {
+            return Ok(());
         }
+        let later = || later.iter().flatten();
+        let mut route =
+            if later().next().is_some() { terms.stack_route } else { terms.inner_route };
+        if !self.rank.is_overall {
+            route = route.after_key(later().filter_map(|stage| stage.key_limiter()));
+        }
+        // A queue with no bounds of its own would keep the backlog from those that have some.
+        let is_unbounded = later().next().is_some() && self.queue_limits().is_none();
+        let limits = is_unbounded.then(|| later().find_map(|stage| stage.queue_limits())).flatten();
+        self.waiter.join_within(self.request(terms, route), limits)
     }
 
     fn poll_hold(
@@ -118,22 +156,32 @@ impl<P: Pass> AnyStage for Stage<P> {
         cx: &mut Context<'_>,
         poll_later: &mut dyn FnMut(&mut Context<'_>) -> Turn,
     ) -> Turn {
-        // A key checks that it still has its turn before it asks for those that others need.
-        self.waiter.has_asked_route &= self.rank.is_overall;
+        // A key checks that it still has its turn before it asks for those that others need. If it has
+        // left its turn to another route, it keeps its places further on until they come up.
+        self.waiter.has_asked_route =
+            self.waiter.has_asked_route && (self.rank.is_overall || self.waiter.is_blocked());
         let turn = self.waiter.poll_hold(cx, poll_later);
         self.was_held_back |= turn.is_pending() && !self.waiter.has_asked_route;
         turn
     }
 
     fn admit(&mut self, now: Instant, terms: Terms, admit_later: &mut dyn FnMut() -> bool) -> bool {
-        let (id, request) = (self.waiter.id(), self.request(terms, None));
+        let (id, request) = (self.waiter.id(), self.request(terms, Route::DIRECT));
         let limiter = self.waiter.limiter.clone();
         let mut state = limiter.lock_unsettled(limiter.clock().time_of(now));
         let State { queue, current, .. } = &mut *state;
         // A newcomer never comes back to settle the queue, so there must be nobody in it.
         let is_possible = id.is_some() || !queue.is_active();
-        if !(is_possible && queue.may_admit(id, request, &current.rules) && admit_later()) {
+        let is_bypassed = self.is_bypassed == Some(true);
+        let may_go = is_bypassed || (is_possible && queue.may_admit(id, request, &current.rules));
+        if !(may_go && admit_later()) {
             return false;
+        }
+        if is_bypassed && !queue.is_open() && P::Limit::KIND == Kind::Rate {
+            // Enforcement has begun since it came, and nothing is owed for what came before.
+            drop(state);
+            self.pass = Some(P::uncharged(limiter));
+            return true;
         }
         queue.policy().on_upstream_backlog(if self.was_held_back { terms.backlog } else { 0 });
         let (receipt, waited) = limiter.admit(&mut state, id, request);
@@ -235,9 +283,7 @@ fn admit(stages: Stages<'_, '_>, now: Instant, terms: Terms) -> bool {
 
 fn join_first(stages: Stages<'_, '_>, terms: Terms) -> Result<(), Rejected> {
     let [Some(stage), later @ ..] = stages else { return Ok(()) };
-    let route = if let [Some(_), ..] = later { terms.stack_route } else { terms.inner_route };
-    // If a key gave way, it could come back to find its next slot far off, with other turns in hand.
-    stage.join(terms, stage.rank().is_overall.then_some(route))
+    if stage.is_bypassed() { join_first(later, terms) } else { stage.join(terms, later) }
 }
 
 fn poll_turns(
@@ -246,10 +292,13 @@ fn poll_turns(
     terms: Terms,
     destination: &mut dyn Destination,
 ) -> Turn {
-    join_first(stages, terms).map_err(Failure::Rejected)?;
     let [Some(stage), later @ ..] = stages else {
         return destination.poll_ready(cx).map_err(Failure::Inner);
     };
+    if stage.is_bypassed() {
+        return poll_turns(later, cx, terms, destination);
+    }
+    stage.join(terms, later).map_err(Failure::Rejected)?;
     let mut waits_for_later = false;
     let turn = stage.poll_hold(cx, &mut |cx| {
         let turn = poll_turns(later, cx, terms, destination);

@@ -149,7 +149,7 @@ impl Classes {
                 }
             }
         }
-        Class { tenant: Some(id), weight: self.weight_of(id).0, priority: None }
+        Class { tenant: Some(id), weight: self.weight_of(id).0, ..Class::NONE }
     }
 
     pub(super) fn released(&self, class: Class, waited: Duration) {

@@ -12,7 +12,7 @@ use super::{
     list::WaiterId,
     policy::{ClockUse, Kind},
     queue::WaitQueue,
-    rules::Request,
+    rules::{Request, Rules},
     settings::{Limit, Setup, Shared, Versioned},
     telemetry::Telemetry,
     timer::{TimerState, Timers},
@@ -88,6 +88,11 @@ impl<L: Limit> Limiter<L> {
     #[inline]
     pub(super) fn has_backlog(&self) -> bool {
         self.has_backlog.load(Relaxed)
+    }
+
+    /// The settings that are in force.
+    pub(super) fn rules(&self) -> Rules {
+        self.lock().current.rules
     }
 
     /// Counts a refusal, and says in it what kind of limit it came from.

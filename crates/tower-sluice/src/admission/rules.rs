@@ -1,6 +1,7 @@
 //! The settings of a queue, and the facts about a request that decide how it waits.
 
 use std::{
+    hash::{DefaultHasher, Hasher},
     num::NonZeroU32,
     sync::atomic::{AtomicU32, Ordering::Relaxed},
     time::Duration,
@@ -56,12 +57,27 @@ pub(crate) struct Route(NonZeroU32);
 
 impl Route {
     /// The route of permits, which have nothing more to pass.
-    pub(crate) const DIRECT: Self = Self(NonZeroU32::MAX);
+    pub(crate) const DIRECT: Self = Self(NonZeroU32::MIN);
+    const FROM_KEY: NonZeroU32 = NonZeroU32::new(1 << 31).unwrap();
 
-    /// After four billion routes the numbers repeat, which at worst makes two routes wait as one.
+    /// After two billion routes the numbers repeat, which at worst makes two routes wait as one.
     pub(crate) fn unique() -> Self {
-        static NEXT: AtomicU32 = AtomicU32::new(0);
-        Self(NonZeroU32::MIN.saturating_add(NEXT.fetch_add(1, Relaxed)))
+        static NEXT: AtomicU32 = AtomicU32::new(1);
+        Self(
+            NonZeroU32::MIN.saturating_add(NEXT.fetch_add(1, Relaxed) % (Self::FROM_KEY.get() - 1)),
+        )
+    }
+
+    /// The way from a key's limiter in a stack: through the `later` limiters of keys, then this.
+    pub(super) fn after_key(self, later: impl Iterator<Item = usize>) -> Self {
+        let mut hasher = DefaultHasher::new();
+        hasher.write_u32(self.0.get());
+        later.for_each(|limiter| hasher.write_usize(limiter));
+        Self(Self::FROM_KEY | hasher.finish() as u32)
+    }
+
+    pub(super) fn is_after_key(self) -> bool {
+        self.0 >= Self::FROM_KEY
     }
 }
 
@@ -70,8 +86,7 @@ pub(crate) struct Request {
     pub(crate) cost: Cost,
     /// The request's own deadline, or `NEVER`.
     pub(crate) deadline: Duration,
-    /// With `None`, it keeps its turn for as long as it waits downstream.
-    pub(crate) route: Option<Route>,
+    pub(crate) route: Route,
     pub(crate) class: Class,
 }
 
@@ -79,6 +94,6 @@ impl Request {
     /// One of which nothing is read.
     #[inline]
     pub(crate) fn plain(route: Route) -> Self {
-        Self { cost: Cost::ONE, deadline: NEVER, route: Some(route), class: Class::NONE }
+        Self { cost: Cost::ONE, deadline: NEVER, route, class: Class::NONE }
     }
 }

@@ -12,7 +12,7 @@ use super::{
     list::WaiterId,
     policy::{ClockUse, Kind, Policy},
     queue::{Claim, Downstream, Reservation, Verdict, WaitQueue},
-    rules::{Request, Route},
+    rules::{QueueLimits, Request, Route, Rules},
     settings::Limit,
 };
 use crate::error::Rejected;
@@ -160,10 +160,24 @@ impl<L: Limit> Waiter<L> {
         }
     }
 
+    pub(super) fn is_blocked(&self) -> bool {
+        self.id().is_some_and(|id| self.limiter.lock().queue.is_blocked(id))
+    }
+
     pub(super) fn join(&mut self, request: Request) -> Result<(), Rejected> {
+        self.join_within(request, None)
+    }
+
+    /// `limits` apply if the queue has none of its own.
+    pub(super) fn join_within(
+        &mut self,
+        request: Request,
+        limits: Option<QueueLimits>,
+    ) -> Result<(), Rejected> {
         debug_assert_eq!(self.place, Place::Outside);
         let State { queue, current, .. } = &mut *self.limiter.lock();
-        let id = queue.join(request, &current.rules);
+        let id = queue
+            .join(request, &Rules { limits: current.rules.limits.or(limits), ..current.rules });
         self.place = Place::Queued(id.map_err(|it| self.limiter.refusal(it, request.class))?);
         Ok(())
     }

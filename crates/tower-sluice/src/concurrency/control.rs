@@ -34,6 +34,8 @@ pub struct Control {
     pub(super) now: Duration,
     wall_origin: Duration,
     pub(super) in_flight: usize,
+    /// How many more are in flight that count only against the highest limit.
+    pub(super) excused: usize,
     pub(super) waiting: usize,
     pub(super) started: u64,
     pub(super) bounds: Bounds,
@@ -54,6 +56,7 @@ impl Control {
             wall_origin,
             now: Duration::ZERO,
             in_flight: 0,
+            excused: 0,
             waiting: 0,
             started: 0,
             bounds,
@@ -72,7 +75,7 @@ impl Control {
     pub(super) fn restart(&mut self, limit: usize) {
         self.set_limit(limit, Reason::Initial);
         self.set_spacing(Duration::ZERO, Reason::Initial);
-        (self.evidence, self.timer, self.skip) = (None, NEVER, 0);
+        (self.evidence, self.timer, self.skip, self.excused) = (None, NEVER, 0, 0);
     }
 
     /// The time since the layer was built. It never goes back.

@@ -34,6 +34,7 @@ mod server;
 mod service;
 mod settings;
 mod slot;
+mod stragglers;
 mod telemetry;
 mod timing;
 

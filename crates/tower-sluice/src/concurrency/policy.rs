@@ -84,6 +84,7 @@ impl ConcurrencyPolicy {
 
     #[inline(always)]
     fn update_control(&mut self, now: Duration, waiting: usize, in_flight: usize) {
+        let in_flight = in_flight.saturating_sub(self.control.excused);
         (self.control.now, self.control.in_flight) = (now, in_flight);
         if waiting == 0 && in_flight < self.control.limit() {
             // With a slot to spare, whoever waits elsewhere is not waiting for us.
@@ -95,6 +96,12 @@ impl ConcurrencyPolicy {
     #[inline]
     fn is_paced(&self, now: Duration) -> bool {
         !self.control.spacing().is_zero() || self.control.paused_until > now
+    }
+
+    /// How many requests may be in flight.
+    #[inline(always)]
+    fn slots(&self) -> usize {
+        (self.control.limit() + self.control.excused).min(self.control.max_limit())
     }
 
     fn restart(&mut self, settings: &Settings, limit: usize) {
@@ -134,7 +141,7 @@ impl Policy for ConcurrencyPolicy {
                 return NextSlot::At(start);
             }
         }
-        let has_room = (self.in_flight as u64 + ahead.requests) < self.control.limit() as u64;
+        let has_room = (self.in_flight as u64 + ahead.requests) < self.slots() as u64;
         if has_room { NextSlot::Now } else { NextSlot::Unknown }
     }
 
@@ -247,7 +254,7 @@ impl Limit for ConcurrencyPolicy {
 
     /// Those in flight above the limit stand for those who would be waiting.
     fn observe(&mut self, now: Duration, request: Request, rules: &Rules) -> Forecast {
-        let excess = self.in_flight.saturating_sub(self.control.limit());
+        let excess = self.in_flight.saturating_sub(self.slots());
         if self.next_slot(now, Demand::NONE, request.cost) != NextSlot::Now {
             self.tick(now, excess + 1);
         }

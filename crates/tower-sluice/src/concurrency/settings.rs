@@ -106,7 +106,11 @@ impl Given {
 impl Settings {
     pub(super) fn new_algorithm(&self) -> Box<dyn Algorithm> {
         let algorithm = (self.given.algorithm)();
-        if self.given.is_server { Box::new(ServerAlgorithm::new(algorithm)) } else { algorithm }
+        if self.given.is_server && !self.is_fixed {
+            Box::new(ServerAlgorithm::new(algorithm))
+        } else {
+            algorithm
+        }
     }
 
     pub(super) fn has_algorithm_of(&self, other: &Self) -> bool {

@@ -172,11 +172,11 @@ impl Handle {
         self.limiters.rebuild(|settings| {
             config.apply_common_to(settings);
             let given = &mut settings.own.given;
-            // Where the limit once started must not stand in the way of new bounds.
-            let (min, max) =
-                (config.min_concurrency, config.max_concurrency_limit.or(config.concurrency));
-            given.initial =
-                given.initial.map(|it| it.max(min.unwrap_or(it)).min(max.unwrap_or(usize::MAX)));
+            // Where the limit once started must not stand in the way of new bounds or a fixed limit.
+            let min = config.min_concurrency.unwrap_or(1);
+            let max = config.max_concurrency_limit.unwrap_or(usize::MAX);
+            let initial = given.initial.filter(|_| config.concurrency.is_none());
+            given.initial = initial.map(|initial| initial.max(min).min(max));
             config.apply_own_to(given)?;
             settings.own.refresh()
         })

@@ -1,6 +1,6 @@
 //! A request that a bucket has let through.
 
-use std::{iter, mem, time::Duration};
+use std::{iter, time::Duration};
 
 use super::{
     follow::MAX_QUOTAS,
@@ -69,9 +69,9 @@ impl Charge {
     }
 
     pub(crate) fn settle(&mut self, actual: Cost) {
-        let estimated = mem::replace(&mut self.receipt.cost, actual);
-        let charged_at = Some(self.receipt.charged_at.time());
-        self.limiter.correct(Correction { estimated, actual, charged_at });
+        let state = &mut *self.limiter.lock();
+        let now = state.queue.now();
+        state.queue.policy().settle(now, &mut self.receipt, actual, &state.current.settings);
     }
 
     #[inline(never)]

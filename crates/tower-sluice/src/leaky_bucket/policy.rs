@@ -1,6 +1,6 @@
 //! The shell around a schedule.
 
-use std::{num::NonZeroU64, time::Duration};
+use std::{mem, num::NonZeroU64, time::Duration};
 
 use super::{
     Rate,
@@ -11,7 +11,7 @@ use super::{
     schedule::{Correction, Schedule},
     settings::Settings,
     shadow::Shadow,
-    slots::Slots,
+    slots::{Account, Slots},
     source::{self, Feature},
     telemetry::Metrics,
 };
@@ -36,15 +36,20 @@ pub(crate) struct RatePolicy {
 /// One request's charge.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Receipt {
-    pub(super) cost: Cost,
-    pub(super) charged_at: Stamp,
+    cost: Cost,
+    charged_at: Stamp,
     number: NonZeroU64,
+    account: Account,
 }
 
 impl Receipt {
     /// That of a request which was not charged.
-    pub(super) const EXEMPT: Self =
-        Self { cost: Cost::new(0, 0), charged_at: Stamp::NEVER, number: NonZeroU64::MAX };
+    pub(super) const EXEMPT: Self = Self {
+        cost: Cost::new(0, 0),
+        charged_at: Stamp::NEVER,
+        number: NonZeroU64::MAX,
+        account: Account::None,
+    };
 
     pub(super) fn is_exempt(self) -> bool {
         self.number == Self::EXEMPT.number
@@ -73,8 +78,23 @@ impl RatePolicy {
     /// Gives back what is left of the slot of a request that was never sent. Once another request
     /// has left, nothing is: a refund would only bring the next one too close to that.
     pub(super) fn refund(&mut self, now: Duration, receipt: Receipt) {
-        if receipt.number.checked_add(1) == Some(self.next_number) {
+        let is_latest = receipt.number.checked_add(1) == Some(self.next_number);
+        if is_latest && receipt.account == self.slots.account() {
             self.slots.schedule().refund(now, receipt.cost, receipt.charged_at.time());
+        }
+    }
+
+    pub(super) fn settle(
+        &mut self,
+        now: Duration,
+        receipt: &mut Receipt,
+        actual: Cost,
+        settings: &Settings,
+    ) {
+        let estimated = mem::replace(&mut receipt.cost, actual);
+        if receipt.account == self.slots.account() {
+            let charged_at = Some(receipt.charged_at.time());
+            self.correct(now, Correction { estimated, actual, charged_at }, settings);
         }
     }
 
@@ -103,7 +123,7 @@ impl RatePolicy {
     pub(super) fn follow(
         &mut self,
         now: Duration,
-        Receipt { cost, charged_at, number }: Receipt,
+        Receipt { cost, charged_at, number, .. }: Receipt,
         quotas: impl Iterator<Item = Quota>,
         settings: &Settings,
     ) {
@@ -149,13 +169,13 @@ impl Policy for RatePolicy {
 
     #[inline(always)]
     fn charge(&mut self, now: Duration, cost: Cost, _waiting: usize) -> Receipt {
-        self.slots.charge(now, cost);
+        let account = self.slots.charge(now, cost);
         if let Some(follower) = self.brakes.as_mut().and_then(|brakes| brakes.follower.as_mut()) {
             follower.charge(now, cost);
         }
         let number = self.next_number;
         self.next_number = number.saturating_add(1);
-        Receipt { cost, charged_at: Stamp::of(now), number }
+        Receipt { cost, charged_at: Stamp::of(now), number, account }
     }
 
     fn is_idle(&mut self, now: Duration) -> bool {

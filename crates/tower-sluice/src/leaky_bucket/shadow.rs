@@ -11,11 +11,18 @@ pub(super) struct Shadow {
     /// When those who would be waiting would leave.
     departures: VecDeque<Duration>,
     pub(super) observation: Observation,
+    /// Whether the latest request was charged.
+    pub(super) has_charged: bool,
 }
 
 impl Shadow {
     pub(super) fn new(pacer: Pacer) -> Self {
-        Self { pacer, departures: VecDeque::new(), observation: Observation::default() }
+        Self {
+            pacer,
+            departures: VecDeque::new(),
+            observation: Observation::default(),
+            has_charged: false,
+        }
     }
 
     pub(super) fn observe(&mut self, now: Duration, request: Request, rules: &Rules) -> Forecast {
@@ -25,15 +32,16 @@ impl Shadow {
         let slot = self.pacer.next_slot_for(now, Demand::NONE, request.cost);
         // The latest request to leave keeps its place until its slot ends.
         let forecast = Forecast::new(now, slot, self.departures.len() + 1, request, rules);
-        match forecast {
-            Forecast::Send => self.pacer.charge_for(now, request.cost),
+        self.has_charged = match forecast {
+            Forecast::Send => true,
             // Back-pressure would have slowed the caller. Nothing does now, so a backlog that was
             // kept for it would grow without end.
-            Forecast::Delay(_) if rules.limits.is_some() => {
-                self.departures.extend(slot.time());
-                self.pacer.charge_for(slot.time().unwrap_or(now), request.cost);
-            }
-            Forecast::Delay(_) | Forecast::Refuse(_) => {}
+            Forecast::Delay(_) => rules.limits.is_some(),
+            Forecast::Refuse(_) => false,
+        };
+        if self.has_charged {
+            self.departures.extend(slot.time());
+            self.pacer.charge_for(slot.time().unwrap_or(now), request.cost);
         }
         self.observation.count(forecast);
         forecast

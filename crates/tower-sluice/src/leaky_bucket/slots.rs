@@ -19,6 +19,14 @@ pub(super) enum Slots {
     Observed(Box<(Shadow, Slots)>),
 }
 
+/// Which schedule a request was charged to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Account {
+    Real,
+    Shadow,
+    None,
+}
+
 impl Slots {
     pub(super) fn schedule(&mut self) -> &mut dyn Schedule {
         match self {
@@ -46,12 +54,19 @@ impl Slots {
     }
 
     #[inline(always)]
-    pub(super) fn charge(&mut self, now: Duration, cost: Cost) {
+    pub(super) fn charge(&mut self, now: Duration, cost: Cost) -> Account {
         match self {
             Self::Own(pacer) => pacer.charge_for(now, cost),
             Self::Sourced { schedule, .. } => schedule.charge_for(now, cost),
-            Self::Observed(_) => {}
+            Self::Observed(both) if both.0.has_charged => return Account::Shadow,
+            Self::Observed(_) => return Account::None,
         }
+        Account::Real
+    }
+
+    /// The account that corrections go to now.
+    pub(super) fn account(&self) -> Account {
+        if matches!(self, Self::Observed(_)) { Account::Shadow } else { Account::Real }
     }
 
     pub(super) fn pause(&mut self, until: Duration) {

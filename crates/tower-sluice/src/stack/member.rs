@@ -1,6 +1,6 @@
 //! What a stack needs of the layers in it. The traits are public only to appear in bounds.
 
-use std::time::Duration;
+use std::{num::NonZeroU64, time::Duration};
 
 use tokio::time::Instant;
 
@@ -73,7 +73,11 @@ impl<Req> Reading<Req> {
     fn add(&mut self, inspect: Option<&Inspect<Req>>, request: &Req, classes: &Classes) {
         let Some(inspect) = inspect else { return };
         self.deadline = self.deadline.into_iter().chain(inspect.deadline(request)).min();
-        self.class = self.class.or(classes.of_request(inspect, request));
+        let mut class = classes.of_request(inspect, request);
+        if class.tenant.is_some() && inspect.has_cost() {
+            class.share_cost = NonZeroU64::new(inspect.cost(request).total().max(1));
+        }
+        self.class = self.class.or(class);
         self.shorten = self.shorten.or(inspect.shorten_timeout());
     }
 }

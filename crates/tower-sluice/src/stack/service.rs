@@ -78,8 +78,12 @@ where
     fn call(&mut self, request: Req) -> Self::Future {
         let mut reading = Reading::start();
         let mut entries = self.limits.read(&request, &mut reading);
-        let terms = self.backlog.terms(reading.terms(), self.route);
         let (mut chain, readiness) = (chain(&mut entries), self.inner_readiness.take());
+        let mut terms = self.backlog.terms(reading.terms(), self.route);
+        if readiness == Some(Poll::Pending) {
+            // The layer's services wait as one, which keeps their order fair, unless one is stalled.
+            terms.stack_route = self.route;
+        }
         if readiness == Some(Poll::Ready(())) && chain.try_admit(reading.now, terms) {
             let future = self.inner.call(request);
             return ResponseFuture { state: State::Sent { future, entries: Some(entries) } };

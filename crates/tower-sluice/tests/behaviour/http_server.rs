@@ -273,3 +273,45 @@ async fn rate_limit_headers_take_any_name_and_the_slowest_rate_in_whole_seconds(
     assert_eq!(response.headers()["ratelimit-policy"], r#""a\"\\???";q=50;w=1"#);
     assert_eq!(response.headers()["ratelimit"], r#""a\"\\???";r=5;t=1"#);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_route_that_starts_to_hang_for_long_does_not_use_up_the_limit() {
+    for (per_second, least) in [(10.0, 1.0), (30.0, 0.99)] {
+        let (server, _) = server(MANY, 30 * SECOND);
+        let hang = async {
+            sleep(20 * SECOND).await;
+            load(&server, Route(HOUR, 201), per_second, 100 * SECOND).await
+        };
+        let (_, (share, _)) =
+            tokio::join!(hang, load(&server, Route(ms(20), 200), 300.0, 2 * MINUTE));
+        assert!(share >= least, "{share} beside {per_second} a second");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_server_on_which_everything_hangs_takes_no_more_than_a_few() {
+    let (server, handle) = server(MANY, HOUR);
+    load(&server, GOOD, 200.0, 20 * SECOND).await;
+    let hung = load(&server, Route(HOUR, 200), 200.0, MINUTE);
+    tokio::time::timeout(MINUTE, hung).await.unwrap_err();
+    assert!(handle.snapshot().in_flight < 300, "{:?}", handle.snapshot());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_route_with_a_short_timeout_of_its_own_is_not_taken_for_overload() {
+    for own_timeout in [ms(50), ms(250)] {
+        let (server, _) = server(MANY, HOUR);
+        let give_up = async {
+            for _ in 0..6_000 {
+                tokio::spawn(tokio::time::timeout(
+                    own_timeout,
+                    server.clone().oneshot(Route(HOUR, 200)),
+                ));
+                sleep(ms(10)).await;
+            }
+        };
+        let ((), (share, _)) =
+            tokio::join!(give_up, load(&server, Route(ms(200), 200), 400.0, MINUTE));
+        assert_eq!(share, 1.0, "{own_timeout:?}");
+    }
+}

@@ -5,10 +5,15 @@ mod auto;
 mod auto_long_requests;
 mod bucket;
 mod bucket_changes;
+mod bursts;
 mod concurrency;
 #[cfg(feature = "serde")]
 mod config;
+#[cfg(feature = "serde")]
+mod config_apply;
 mod fairness;
+#[cfg(feature = "http")]
+mod following;
 mod high_rates;
 #[cfg(feature = "http")]
 mod http_body;
@@ -16,17 +21,24 @@ mod http_body;
 mod http_classifier;
 #[cfg(feature = "http")]
 mod http_server;
+mod key_overrides;
 mod keys;
 mod logs;
 mod observe;
 mod one_record;
 mod permits;
+#[cfg(feature = "http")]
+mod quota_headers;
 mod random_limiters;
 mod random_stacks;
 #[cfg(all(feature = "file-store", feature = "grpc"))]
 mod random_text;
 mod random_warmup;
+mod refunds;
+#[cfg(feature = "retry")]
+mod retry;
 mod settings;
+mod stack_isolation;
 mod stacks;
 mod support;
 mod telemetry;

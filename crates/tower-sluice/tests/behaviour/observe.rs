@@ -137,3 +137,17 @@ async fn an_adaptive_limit_that_was_ignored_through_an_outage_does_not_start_str
     assert!(answers(calls).await.iter().all(Result::is_ok));
     assert_eq!(layer.handle().snapshot().in_flight, 0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_permit_is_settled_only_with_the_schedule_that_it_was_charged_to() {
+    let bucket = LeakyBucketLayer::builder().rate(100, SECOND).capacity(1).observe_only();
+    let bucket = bucket.build().unwrap();
+    let [mut sent, mut refused] = [(); 2].map(|()| bucket.acquire().cost(100).now().unwrap());
+    refused.settle(0);
+    bucket.acquire().now().unwrap();
+    assert_eq!(counts(bucket.handle().snapshot().observed), [1, 0, 2]);
+
+    bucket.handle().set_observe_only(false);
+    sent.settle(5_000);
+    bucket.acquire().now().unwrap();
+}

@@ -188,3 +188,15 @@ async fn permits_that_are_only_held_as_guards_do_not_starve_a_healthy_backend() 
     join_all((0..20).map(worker)).await;
     assert!(start.elapsed() <= 12 * SECOND, "{:?}", start.elapsed());
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_that_is_ready_and_idle_does_not_refuse_permits_for_good() {
+    use tower::ServiceExt;
+
+    let limit = fixed(1).build().unwrap();
+    let mut idle = limit.layer(Backend::instant());
+    idle.ready().await.unwrap();
+    assert!(limit.acquire().now().is_err());
+    sleep(SECOND).await;
+    limit.acquire().now().unwrap();
+}

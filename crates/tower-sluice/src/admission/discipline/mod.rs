@@ -60,6 +60,9 @@ pub(super) trait Discipline: Debug + Send {
         cost_of: &dyn Fn(WaiterId) -> u64,
     );
 
+    /// Undoes what an [`Exit::Turn`] has counted against a tenant.
+    fn take_back_turn(&mut self, _entry: Entry) {}
+
     /// Whose turn is next.
     fn next(&self) -> Option<WaiterId>;
 

@@ -144,6 +144,11 @@ impl<P: Policy> WaitQueue<P> {
         waiters[id].request(waiters.order().class(id))
     }
 
+    /// Whether a waiter has left its turn to others, while it waits for its route.
+    pub(super) fn is_blocked(&mut self, id: WaiterId) -> bool {
+        self.parts().0.waiters[id].state == State::Blocked
+    }
+
     /// How many wait with each priority. Those with none count as `Normal`.
     pub(crate) fn waiting_by_priority(&self) -> Depths {
         let mut depths = self.active().map_or_else(Depths::default, |it| it.waiters.order().depths);
@@ -244,12 +249,14 @@ impl<P: Policy> WaitQueue<P> {
 
     /// Adds a waiter, or refuses it.
     pub(super) fn join(&mut self, request: Request, rules: &Rules) -> Result<WaiterId, Rejected> {
+        self.age_reservations(rules);
         self.advance();
         self.join_since(self.now(), request, rules)
     }
 
     /// Why a request that will not wait at all is refused.
     pub(super) fn refuse(&mut self, request: Request, rules: &Rules) -> Rejected {
+        self.age_reservations(rules);
         let crowd = self.crowd(request, rules);
         refusal::without_waiting(&mut self.capacity, crowd, request, rules)
     }
@@ -382,6 +389,15 @@ impl<P: Policy> WaitQueue<P> {
         self.turns = None;
     }
 
+    /// While there are waiters, their sweeps do this.
+    #[inline]
+    fn age_reservations(&mut self, rules: &Rules) {
+        if self.capacity.reserved() > 0 && !self.is_active {
+            let turns = self.turns.get_or_insert_with(|| Box::new(Turns::new(rules)));
+            turns.sweep_if_due(&mut self.capacity);
+        }
+    }
+
     fn advance(&mut self) {
         if let Some(turns) = &mut self.turns {
             turns.advance(&mut self.capacity);
@@ -436,7 +452,7 @@ impl<P: Policy> WaitQueue<P> {
             waiters.make_fair();
         }
         let (waiting, offered) = (waiters.total(), waiters.offered_total());
-        let passed = waiters.order().passed_by(request.class, request.cost.total());
+        let passed = waiters.order().passed_by(request.class, request.class.share_of(request.cost));
         Crowd { waiting, offered, ahead: waiting - passed }
     }
 

@@ -48,7 +48,7 @@ pub(in crate::admission) enum Downstream {
 pub(super) struct Node {
     pub(super) cost: Cost,
     pub(super) deadline: Stamp,
-    pub(super) route: Option<Route>,
+    pub(super) route: Route,
     pub(super) since: Stamp,
     pub(super) expires: Stamp,
     pub(super) tracked: Tracked,

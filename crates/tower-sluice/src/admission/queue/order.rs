@@ -104,7 +104,16 @@ impl Order {
             None => &mut self.queued,
             Some(route) => self.following.get_mut(&route).expect("it has a leader"),
         };
-        discipline.remove(entry, exit, links, &|id| nodes[id.index()].cost.total());
+        let class = |id: WaiterId| self.classes.get(id.index()).unwrap_or(&Class::NONE);
+        discipline.remove(entry, exit, links, &|id| class(id).share_of(nodes[id.index()].cost));
+    }
+
+    /// A waiter was refused after its turn had come, which must not count against its tenant.
+    pub(super) fn take_back_turn(&mut self, id: WaiterId, nodes: &Slab<Node>) {
+        let node = &nodes[id.index()];
+        let entry = node.entry(id, self.class(id));
+        self.queued.take_back_turn(entry);
+        self.following.get_mut(&node.route).into_iter().for_each(|it| it.take_back_turn(entry));
     }
 
     #[inline]
@@ -126,9 +135,8 @@ impl Order {
     }
 
     /// Who leads `route` next. With nobody to do that, it has no leader any more.
-    pub(super) fn next_leader(&mut self, route: Option<Route>) -> Option<WaiterId> {
-        let Some(btree_map::Entry::Occupied(followers)) = route.map(|it| self.following.entry(it))
-        else {
+    pub(super) fn next_leader(&mut self, route: Route) -> Option<WaiterId> {
+        let btree_map::Entry::Occupied(followers) = self.following.entry(route) else {
             unreachable!("a route is listed for as long as it has a leader");
         };
         let next = followers.get().next();

@@ -232,11 +232,18 @@ impl Turns {
         }
         let is_held_for_stack = self.waiters.offered().first().is_some_and(|head| {
             let node = &self.waiters[head];
-            node.route.is_none() && node.woken_in.is_none()
+            node.route.is_after_key() && node.woken_in.is_none()
         });
         let interval =
             self.sweep_interval * if is_held_for_stack { KEY_HOLDER_SLOWDOWN } else { 1 };
         self.swept_at.map_or(Duration::ZERO, |time| time + interval)
+    }
+
+    /// A request that is refused never waits, so no timer would take back what it was refused for.
+    pub(super) fn sweep_if_due<P: Policy>(&mut self, capacity: &mut Capacity<P>) {
+        if self.swept_at.is_none_or(|time| time + self.sweep_interval <= capacity.now) {
+            self.sweep(capacity);
+        }
     }
 
     fn sweep<P: Policy>(&mut self, capacity: &mut Capacity<P>) {

@@ -121,8 +121,10 @@ impl Waiters {
         standing_since: Option<Stamp>,
     ) -> WaiterId {
         if self.total.requests == 0 {
-            (self.first_route, self.has_many_routes) = (node.route, false);
-        } else if node.route != self.first_route && !mem::replace(&mut self.has_many_routes, true) {
+            (self.first_route, self.has_many_routes) = (Some(node.route), false);
+        } else if Some(node.route) != self.first_route
+            && !mem::replace(&mut self.has_many_routes, true)
+        {
             self.holders().into_iter().for_each(|id| self.yield_if_blocked(id));
         }
         self.total = self.total + node.demand();
@@ -148,6 +150,9 @@ impl Waiters {
     pub(super) fn dismiss(&mut self, id: WaiterId, state: State) {
         if self[id].is_out() {
             return;
+        }
+        if state == State::Expired && !matches!(self[id].state, State::Queued | State::Following) {
+            self.order.take_back_turn(id, &self.nodes);
         }
         self.unlink(id, state);
         self.untrack_expiry(id);
@@ -233,9 +238,9 @@ impl Waiters {
     pub(super) fn follow_leader(&mut self, id: WaiterId) -> bool {
         let Node { route, leads_route, downstream, .. } = self[id];
         let may_follow = !leads_route && downstream != Downstream::Ready;
-        let Some(route) = route.filter(|it| may_follow && self.order.has_leader(*it)) else {
+        if !(may_follow && self.order.has_leader(route)) {
             return false;
-        };
+        }
         self.unlink(id, State::Following);
         let entry = self[id].entry(id, self.order.class(id));
         self.order.followers(route).push(entry, None, &mut self.links);
@@ -267,7 +272,7 @@ impl Waiters {
 
     /// With one route, nobody else could use the turn, and keeping it keeps the order.
     fn yield_if_blocked(&mut self, id: WaiterId) {
-        let Node { route: Some(route), state: State::Offered, downstream, .. } = self[id] else {
+        let Node { route, state: State::Offered, downstream, .. } = self[id] else {
             return;
         };
         if self.has_many_routes && downstream == Downstream::Pending && !self.follow_leader(id) {
@@ -303,7 +308,7 @@ impl Waiters {
             }
             State::Following => {
                 self.following_count -= 1;
-                order.remove(id, node.route, exit, nodes, links);
+                order.remove(id, Some(node.route), exit, nodes, links);
             }
             State::Lapsed | State::Expired | State::Displaced => unreachable!("it is in no list"),
         }

@@ -61,7 +61,7 @@ impl Window {
             self.others.add(used, report.sent_at - last.sent_at, self.length / 4.0);
         }
         // Rounding and the way back both make a reset look later than it is.
-        let is_tighter = is_same && report.remaining < last.remaining && self.reset_at > report.now;
+        let is_tighter = is_same && self.reset_at > report.now;
         self.reset_at = if is_tighter { reset_at.min(self.reset_at) } else { reset_at };
         self.adopt(report);
     }

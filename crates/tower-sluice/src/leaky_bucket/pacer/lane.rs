@@ -57,7 +57,7 @@ impl Lane {
         let units = self.pace.unit.of(cost);
         let price = self.refunds.pay(units);
         self.pace.due = self.due_after(price, at);
-        self.window.iter_mut().for_each(|window| window.add(at.now, units));
+        self.window.iter_mut().for_each(|window| window.charge(at.now, units));
     }
 
     pub(super) fn correct(&mut self, at: Conditions, correction: Correction) {
@@ -68,10 +68,9 @@ impl Lane {
         if extra > 0 {
             self.pace.due = self.due_after(extra, at);
             self.refunds.on_extra_charge(extra);
-            self.window.iter_mut().for_each(|window| window.add(at.now, extra));
         }
         if let Some(window) = &mut self.window {
-            window.give_back(correction.charged_at.map(Stamp::of), refund);
+            window.correct(at.now, correction.charged_at.map(Stamp::of), estimated, actual);
         }
         let floor = self.floor(at);
         if at.has_waiters && estimated > 0 && (refund > 0 || !self.refunds.is_empty()) {
@@ -84,12 +83,14 @@ impl Lane {
     /// Takes back the latest charge.
     pub(super) fn refund(&mut self, at: Conditions, cost: Cost, charged_at: Stamp) {
         let units = self.pace.unit.of(cost);
-        self.window.iter_mut().for_each(|window| window.give_back(Some(charged_at), units));
+        self.window
+            .iter_mut()
+            .for_each(|window| window.correct(at.now, Some(charged_at), units, 0));
         self.pace.give_back(self.refunds.likely_price(units), self.floor(at));
     }
 
     pub(super) fn clear_debt(&mut self, at: Conditions) {
-        self.window.iter_mut().for_each(|window| window.give_back(None, u64::MAX));
+        self.window.iter_mut().for_each(Window::clear);
         self.pace.due = self.pace.due.min(self.floor(at));
     }
 

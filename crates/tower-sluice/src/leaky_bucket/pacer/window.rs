@@ -14,6 +14,8 @@ struct Cell {
     /// All of its units count as if they had left then.
     last: u64,
     units: u64,
+    /// The part of those that is still an estimate.
+    unsettled: u64,
 }
 
 #[derive(Clone, Debug)]
@@ -51,7 +53,44 @@ impl Window {
         Stamp::from_nanos(time.saturating_add(full_windows.saturating_mul(self.period)))
     }
 
-    pub(super) fn add(&mut self, now: Stamp, units: u64) {
+    pub(super) fn charge(&mut self, now: Stamp, estimate: u64) {
+        self.add(now, estimate, true);
+    }
+
+    /// Corrects a charge that was made at `time`. What is above the estimate counts from now.
+    pub(super) fn correct(&mut self, now: Stamp, time: Option<Stamp>, estimated: u64, actual: u64) {
+        let mut added = actual.saturating_sub(estimated);
+        if let Some(time) = time.map(Stamp::nanos) {
+            let mut cells = self.cells.iter_mut();
+            if let Some(cell) = cells.find(|cell| (cell.first..=cell.last).contains(&time)) {
+                let refund = estimated.saturating_sub(actual).min(cell.units);
+                (cell.units, self.total) = (cell.units - refund, self.total - refund);
+                cell.unsettled = cell.unsettled.saturating_sub(estimated).min(cell.units);
+            }
+        } else {
+            // It isn't known when the request left. So the oldest estimate goes, and the real cost
+            // counts from now: whichever it was, nothing then expires too soon.
+            added += self.take_oldest_estimates(estimated).min(actual);
+        }
+        self.add(now, added, false);
+    }
+
+    pub(super) fn clear(&mut self) {
+        (self.cells, self.total) = (VecDeque::new(), 0);
+    }
+
+    fn take_oldest_estimates(&mut self, wanted: u64) -> u64 {
+        let mut sum = 0;
+        for cell in &mut self.cells {
+            let taken = cell.unsettled.min(wanted - sum);
+            (cell.units, cell.unsettled) = (cell.units - taken, cell.unsettled - taken);
+            sum += taken;
+        }
+        self.total -= sum;
+        sum
+    }
+
+    fn add(&mut self, now: Stamp, units: u64, is_estimate: bool) {
         let now = now.nanos();
         while let Some(&oldest) = self.cells.front()
             && oldest.last.saturating_add(self.period) <= now
@@ -60,25 +99,15 @@ impl Window {
             self.cells.pop_front();
         }
         let units = units.min(u64::MAX - self.total);
+        let unsettled = if is_estimate { units } else { 0 };
         self.total += units;
         match self.cells.back_mut() {
+            _ if units == 0 => {}
             Some(cell) if now.saturating_sub(cell.first) <= self.period / CELLS_PER_PERIOD => {
-                (cell.last, cell.units) = (cell.last.max(now), cell.units + units);
+                cell.last = cell.last.max(now);
+                (cell.units, cell.unsettled) = (cell.units + units, cell.unsettled + unsettled);
             }
-            _ => self.cells.push_back(Cell { first: now, last: now, units }),
-        }
-    }
-
-    /// Takes back `units` that left at `time`. If that isn't known, they are taken from the oldest
-    /// cells, so that what remains expires no sooner than it should.
-    pub(super) fn give_back(&mut self, time: Option<Stamp>, mut units: u64) {
-        let holds_it = |cell: &&mut Cell| {
-            time.is_none_or(|time| (cell.first..=cell.last).contains(&time.nanos()))
-        };
-        for cell in self.cells.iter_mut().filter(holds_it) {
-            let taken = units.min(cell.units);
-            (cell.units, self.total, units) =
-                (cell.units - taken, self.total - taken, units - taken);
+            _ => self.cells.push_back(Cell { first: now, last: now, units, unsettled }),
         }
     }
 

@@ -80,7 +80,7 @@ impl Band {
         self.change_line(id, |line| {
             line.waiters.push_back(entry.id, links);
             line.demand = line.demand + Demand::of(entry.cost);
-            line.units += units(entry.cost.total());
+            line.units += units(entry.class.share_of(entry.cost));
             line.weight = entry.class.weight;
             line.is_standing = standing_since.is_some_and(|since| line.since <= since);
         });
@@ -99,11 +99,13 @@ impl Band {
         self.change_line(id, |line| {
             line.waiters.remove(entry.id, links);
             line.demand = line.demand - Demand::of(entry.cost);
-            line.units -= units(entry.cost.total());
+            line.units -= units(entry.class.share_of(entry.cost));
         });
         let line = &mut self.lines[id.index()];
         if exit == Exit::Turn {
-            line.start = line.start.saturating_add(line.weight.time_for(units(entry.cost.total())));
+            line.start = line
+                .start
+                .saturating_add(line.weight.time_for(units(entry.class.share_of(entry.cost))));
             if was_next {
                 self.clock = self.clock.max(line.finish);
             }
@@ -114,6 +116,16 @@ impl Band {
             self.unschedule(id);
             self.schedule(id, finish);
         }
+    }
+
+    pub(super) fn take_back_turn(&mut self, Entry { class, cost, .. }: Entry) {
+        let Some(id) = self.find(class) else { return };
+        let line = &mut self.lines[id.index()];
+        let time = line.weight.time_for(units(class.share_of(cost))).min(line.start);
+        line.start -= time;
+        let finish = line.finish.saturating_sub(time);
+        self.unschedule(id);
+        self.schedule(id, finish);
     }
 
     pub(super) fn next(&self) -> Option<WaiterId> {
@@ -185,7 +197,10 @@ impl Band {
         }));
         let hash = class.tenant_hash();
         self.by_tenant.insert_unique(hash, (hash, id), |&(hash, _)| hash);
-        self.schedule(id, self.clock.saturating_add(class.weight.time_for(units(cost.total()))));
+        self.schedule(
+            id,
+            self.clock.saturating_add(class.weight.time_for(units(class.share_of(cost)))),
+        );
         id
     }
 

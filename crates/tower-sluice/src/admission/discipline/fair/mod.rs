@@ -46,6 +46,10 @@ impl Discipline for Fair {
         self.bands[entry.class.priority() as usize].remove(entry, exit, links, cost_of);
     }
 
+    fn take_back_turn(&mut self, entry: Entry) {
+        self.bands[entry.class.priority() as usize].take_back_turn(entry);
+    }
+
     fn next(&self) -> Option<WaiterId> {
         self.bands.iter().rev().find_map(Band::next)
     }

@@ -16,7 +16,7 @@ use crate::{
 
 fn class(tenant: usize, weight: f64, priority: Priority) -> Class {
     let (tenant, weight) = (TenantId::of(&tenant.to_string()), Weight::new("", weight).unwrap());
-    Class { tenant: Some(tenant), weight, priority: Some(priority) }
+    Class { tenant: Some(tenant), weight, priority: Some(priority), ..Class::NONE }
 }
 
 fn tenant(number: usize) -> Class {
