@@ -20,6 +20,8 @@ pages! {
     leaky_bucket: "docs/leaky-bucket.md",
     observing: "docs/observing.md",
     permits: "docs/permits.md",
+    quotas: "docs/quotas.md",
+    retries: "docs/retries.md",
     servers: "docs/servers.md",
     stacks: "docs/stacks.md",
     tenants: "docs/tenants.md",

@@ -15,7 +15,12 @@ pub(super) struct Terms {
 
 impl Terms {
     pub(super) fn new(revision: u64, rates: &[Rate]) -> Self {
-        let mut rates = rates.to_vec();
+        // Only what Redis stores, so that a burst of 1 is no change of the rates.
+        let stored = |rate: &Rate| match rate.counts_requests() {
+            true => Rate::requests(rate.quota(), rate.period()),
+            false => Rate::new(rate.quota(), rate.period()),
+        };
+        let mut rates: Vec<_> = rates.iter().map(stored).collect();
         rates.sort_by_key(|rate| (rate.counts_requests(), rate.period(), rate.quota()));
         Self { revision, rates }
     }

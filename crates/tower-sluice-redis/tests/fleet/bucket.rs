@@ -105,6 +105,27 @@ async fn costs_several_rates_and_keys_are_shared() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn a_debt_is_bounded_and_any_node_clears_it() {
+    let redis = Redis::start().await;
+    let node = |name: &str, max_debt| {
+        bucket(1_000, SECOND, redis.fleet().bucket(name)).max_debt(max_debt).build().unwrap()
+    };
+    let indebted = node("short", 5 * SECOND);
+    indebted.handle().settle(1, u32::MAX.into());
+    call(&indebted).await.unwrap();
+
+    let (indebted, other) = (node("long", HOUR / 4), node("long", HOUR / 4));
+    indebted.handle().settle(1, u32::MAX.into());
+    eventually("the debt reached the other node", async || is_held(call(&other)).await).await;
+    other.handle().clear_debt();
+    eventually("it was cleared", async || !is_held(call(&other)).await).await;
+
+    let error = bucket(1, SECOND, redis.fleet().bucket("burst")).burst(2).build().unwrap_err();
+    assert_eq!(error.setting(), "burst");
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn a_retry_delay_pauses_the_whole_fleet() {
     let redis = Redis::start().await;
     let classify = |_: &Result<(), BoxError>| Outcome::Overload { retry_after: Some(HOUR) };

@@ -34,9 +34,17 @@ impl Pass for Charge {
 
 impl Limiter<RatePolicy> {
     pub(super) fn correct(&self, correction: Correction) {
+        self.correct_by(|_| Some(correction));
+    }
+
+    fn correct_by(&self, correction: impl FnOnce(&RatePolicy) -> Option<Correction>) {
         let state = &mut *self.lock();
-        let now = state.queue.now();
-        state.queue.policy().correct(now, correction, &state.current.settings);
+        let (now, policy) = (state.queue.now(), state.queue.policy());
+        if let Some(correction) = correction(policy)
+            && policy.correct(now, correction, &state.current.settings) != correction.actual
+        {
+            self.telemetry.layer().debts_capped.increment(1);
+        }
     }
 }
 
@@ -69,9 +77,7 @@ impl Charge {
     }
 
     pub(crate) fn settle(&mut self, actual: Cost) {
-        let state = &mut *self.limiter.lock();
-        let now = state.queue.now();
-        state.queue.policy().settle(now, &mut self.receipt, actual, &state.current.settings);
+        self.limiter.correct_by(|policy| policy.correction(&mut self.receipt, actual));
     }
 
     #[inline(never)]
@@ -79,6 +85,7 @@ impl Charge {
         // The classifier is the user's code, so it is done with before the lock is taken.
         let quotas = [(); MAX_QUOTAS].map(|()| quotas.next()).into_iter().flatten();
         if !self.receipt.is_exempt() {
+            self.limiter.telemetry.layer().quotas_announced(quotas.clone());
             let state = &mut *self.limiter.lock();
             let now = state.queue.now();
             state.queue.policy().follow(now, self.receipt, quotas, &state.current.settings);

@@ -84,26 +84,24 @@ impl RatePolicy {
         }
     }
 
-    pub(super) fn settle(
-        &mut self,
-        now: Duration,
-        receipt: &mut Receipt,
-        actual: Cost,
-        settings: &Settings,
-    ) {
+    /// The correction of a permit's charge, unless that was made to a schedule which is set aside.
+    pub(super) fn correction(&self, receipt: &mut Receipt, actual: Cost) -> Option<Correction> {
         let estimated = mem::replace(&mut receipt.cost, actual);
-        if receipt.account == self.slots.account() {
-            let charged_at = Some(receipt.charged_at.time());
-            self.correct(now, Correction { estimated, actual, charged_at }, settings);
-        }
+        let charged_at = Some(receipt.charged_at.time());
+        (receipt.account == self.slots.account()).then_some(Correction {
+            estimated,
+            actual,
+            charged_at,
+        })
     }
 
+    /// Returns the cost that was applied, which is lower if the debt would be too long.
     pub(super) fn correct(
         &mut self,
         now: Duration,
         mut correction: Correction,
         settings: &Settings,
-    ) {
+    ) -> Cost {
         let Correction { estimated, actual, .. } = correction;
         if actual.input() > estimated.input() || actual.output() > estimated.output() {
             let next = self.slots.next_slot(now, Demand::NONE, Cost::ONE).time().unwrap_or(now);
@@ -112,6 +110,7 @@ impl RatePolicy {
             correction = debt::bounded(correction, room, settings.full_rates());
         }
         self.slots.schedule().correct(now, correction);
+        correction.actual
     }
 
     pub(super) fn clear_debt(&mut self, now: Duration, settings: &Settings) {
