@@ -148,12 +148,22 @@ impl<T: Keyed> KeyTable<T> {
         now: Duration,
         make: impl FnOnce() -> Arc<T>,
     ) -> Option<Arc<T>> {
+        self.get_or_insert_within(self.settings.max_keys, key, now, make)
+    }
+
+    pub(crate) fn get_or_insert_within(
+        &self,
+        max_keys: usize,
+        key: &str,
+        now: Duration,
+        make: impl FnOnce() -> Arc<T>,
+    ) -> Option<Arc<T>> {
         let rotation = &mut *self.rotation.lock();
         if let Some(value) = self.touch(key, now) {
             return Some(value);
         }
         self.evict(rotation, now);
-        (rotation.len() < self.settings.max_keys).then(|| {
+        (rotation.len() < max_keys).then(|| {
             let (hash, value) = (self.hash(key), make());
             let entry = Entry { value: value.clone(), last_used: Stamp::of(now) };
             self.shard(hash).insert_unique(hash, entry, |entry| self.hash(entry.value.key()));

@@ -13,6 +13,7 @@ use allocation_counter::measure;
 use tower::{Layer, Service, service_fn, util::ServiceFn};
 use tower_sluice::{
     AdaptiveConcurrencyLimitLayer, LeakyBucketLayer, WarmupRoutingLayer, concurrency::Fixed,
+    leaky_bucket::Rate,
 };
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -186,4 +187,13 @@ fn they_do_with_a_store_too() {
         "{} bytes each",
         heap.bytes_current / 10_000
     );
+}
+
+#[test]
+fn keys_with_ever_new_rates_take_bounded_memory() {
+    let rates = |key: &str| Some(vec![Rate::new(1, SECOND * (3_600 + key.parse::<u32>().ok()?))]);
+    let layer =
+        LeakyBucketLayer::builder().rate(1, SECOND).max_keys(10).rates_for(rates).build().unwrap();
+    let heap = measure(|| (0..20_000).for_each(|key| drop(layer.acquire().key(key).now())));
+    assert!(heap.bytes_current < 2_000_000, "{heap:?}");
 }

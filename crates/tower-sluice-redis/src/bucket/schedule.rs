@@ -171,6 +171,17 @@ impl Schedule for FleetSchedule {
         });
     }
 
+    /// What this process has leased lies behind the debt, so it leases again.
+    fn clear_debt(&mut self, now: Duration, most_owed: u64) {
+        self.update(now, |state| {
+            state.pacer.clear_debt(now, most_owed);
+            state.fallback.iter_mut().for_each(|fallback| fallback.clear_debt(now, most_owed));
+            state.wallet.clear();
+            state.wallet.debt = Duration::ZERO;
+            state.wallet.credit = state.terms.span_of(Demand::new(1, most_owed));
+        });
+    }
+
     fn set_rates(&mut self, now: Duration, rates: &[Rate]) {
         let terms = {
             let mut terms = lock(&self.0.common.terms);

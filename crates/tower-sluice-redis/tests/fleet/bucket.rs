@@ -105,7 +105,7 @@ async fn costs_several_rates_and_keys_are_shared() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
-async fn a_debt_is_bounded_and_any_node_clears_it() {
+async fn a_debt_is_bounded_and_a_handle_clears_it() {
     let redis = Redis::start().await;
     let node = |name: &str, max_debt| {
         bucket(1_000, SECOND, redis.fleet().bucket(name)).max_debt(max_debt).build().unwrap()
@@ -119,6 +119,7 @@ async fn a_debt_is_bounded_and_any_node_clears_it() {
     eventually("the debt reached the other node", async || is_held(call(&other)).await).await;
     other.handle().clear_debt();
     eventually("it was cleared", async || !is_held(call(&other)).await).await;
+    call(&node("long", HOUR / 4)).await.unwrap();
 
     let error = bucket(1, SECOND, redis.fleet().bucket("burst")).burst(2).build().unwrap_err();
     assert_eq!(error.setting(), "burst");

@@ -55,8 +55,8 @@ impl<P: Pass> Acquiring<P> {
         if self.waiter.id().is_none() {
             let (request, limiter) = (self.request(wanted), &self.waiter.limiter);
             let now = wanted.deadline.map(|_| limiter.clock().now());
-            if let Some(receipt) = limiter.try_admit(request, now) {
-                return Poll::Ready(Ok(P::new(limiter.clone(), receipt)));
+            if let Some(receipt) = limiter.try_admit(&request, now) {
+                return Poll::Ready(Ok(P::new(limiter.clone(), receipt, request.cost)));
             }
             self.waiter.join(request)?;
         }

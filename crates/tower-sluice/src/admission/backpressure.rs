@@ -65,7 +65,7 @@ impl<L: Limit> ServiceState<L> {
         let limiter = self.limiters.main();
         limiter.telemetry.released(waited);
         let receipt = limiter.redeem(reservation);
-        P::new(self.limiters.main_ref(), receipt)
+        P::new(self.limiters.main_ref(), receipt, crate::Cost::ONE)
     }
 
     /// With a reservation in hand.

@@ -173,7 +173,7 @@ impl<P: Pass> AnyStage for Stage<P> {
         // A newcomer never comes back to settle the queue, so there must be nobody in it.
         let is_possible = id.is_some() || !queue.is_active();
         let is_bypassed = self.is_bypassed == Some(true);
-        let may_go = is_bypassed || (is_possible && queue.may_admit(id, request, &current.rules));
+        let may_go = is_bypassed || (is_possible && queue.may_admit(id, &request, &current.rules));
         if !(may_go && admit_later()) {
             return false;
         }
@@ -184,13 +184,13 @@ impl<P: Pass> AnyStage for Stage<P> {
             return true;
         }
         queue.policy().on_upstream_backlog(if self.was_held_back { terms.backlog } else { 0 });
-        let (receipt, waited) = limiter.admit(&mut state, id, request);
+        let (receipt, waited) = limiter.admit(&mut state, id, &request);
         if id.is_some() {
             self.waiter.set_sending();
         }
         drop(state);
         limiter.released(terms.class, waited);
-        self.pass = Some(P::new(limiter, receipt));
+        self.pass = Some(P::new(limiter, receipt, self.cost));
         true
     }
 

@@ -73,8 +73,12 @@ impl<L: Limit> ServiceState<L> {
             }
         };
         let limiter = keyed.as_deref().unwrap_or(self.limiters.main());
-        if is_inner_ready && let Some(receipt) = limiter.try_admit(facts, now) {
-            let pass = Some(P::new(keyed.unwrap_or_else(|| self.limiters.main_ref()), receipt));
+        if is_inner_ready && let Some(receipt) = limiter.try_admit(&facts, now) {
+            let pass = Some(P::new(
+                keyed.unwrap_or_else(|| self.limiters.main_ref()),
+                receipt,
+                facts.cost,
+            ));
             return Dispatch::Sent { future: inner.call(request), pass };
         }
         if was_polled {

@@ -28,6 +28,8 @@ use crate::{
 
 /// Keys that find the table full share this many limiters, by hash. Each override has as many more.
 const OVERFLOW_LIMITERS: usize = 16;
+/// With this many in all, keys with further overrides have to do without.
+const MAX_OVERFLOW_LIMITERS: usize = 1_024;
 const OVERFLOW_KEY: &str = "(overflow)";
 
 pub(crate) struct Limiters<L: Limit> {
@@ -91,14 +93,24 @@ impl<L: Limit> Limiters<L> {
 
     #[inline]
     pub(crate) fn for_key_at(&self, key: &str, now: Duration) -> LimiterRef<L> {
-        let keys = self.keys.get_or_init(|| Keys {
-            table: KeyTable::new(self.key_settings),
-            overflow: Mutex::new(Overflow { limiters: HashMap::new(), guests: HashMap::new() }),
-        });
+        let keys = self.keys();
         match keys.table.touch(key, now) {
             Some(limiter) => LimiterRef::own(limiter),
-            None => self.for_new_key(keys, key, now),
+            None => self.for_new_key(keys, key, now, self.key_settings.max_keys),
         }
+    }
+
+    /// A limiter that `key` shares with no other, even if the table is full.
+    pub(crate) fn own_limiter(&self, key: impl Display) -> LimiterRef<L> {
+        with_key(key, |key| self.for_new_key(self.keys(), key, self.main.clock().now(), usize::MAX))
+    }
+
+    #[inline]
+    fn keys(&self) -> &Keys<L> {
+        self.keys.get_or_init(|| Keys {
+            table: KeyTable::new(self.key_settings),
+            overflow: Mutex::new(Overflow { limiters: HashMap::new(), guests: HashMap::new() }),
+        })
     }
 
     /// The limiter that `key` would use now, if there is one.
@@ -164,19 +176,40 @@ impl<L: Limit> Limiters<L> {
     }
 
     #[cold]
-    fn for_new_key(&self, keys: &Keys<L>, key: &str, now: Duration) -> LimiterRef<L> {
+    fn for_new_key(
+        &self,
+        keys: &Keys<L>,
+        key: &str,
+        now: Duration,
+        max_keys: usize,
+    ) -> LimiterRef<L> {
         let (hash, chosen) = (keys.table.hash(key), self.shared.choose(key));
-        let place = self.overflow_place(key, hash, chosen.as_ref());
+        let mut place = self.overflow_place(key, hash, chosen.as_ref());
         let Overflow { limiters, guests } = &mut *keys.overflow.lock();
+        if place.1.is_some()
+            && !limiters.contains_key(&place)
+            && limiters.len() >= MAX_OVERFLOW_LIMITERS
+        {
+            // A few at a time, since all may be in use for long.
+            let unused = limiters.iter().take(OVERFLOW_LIMITERS).find(|it| is_unused(it.1));
+            match unused.map(|it| it.0.clone()) {
+                Some(unused) => _ = limiters.remove(&unused),
+                None => place.1 = None,
+            }
+        }
         if limiters.get(&place).is_some_and(is_unused) {
             limiters.remove(&place);
         }
         let shared = limiters.get(&place);
         // While the key has requests in the overflow, a limiter of its own would double its limit.
-        if let (Some(shared), Some(guest)) = (shared, guests.get(&hash).and_then(Weak::upgrade)) {
+        if let (Some(shared), Some(guest)) = (shared, guests.get(&hash).and_then(Weak::upgrade))
+            && max_keys < usize::MAX
+        {
             return LimiterRef::guest(shared.clone(), guest);
         }
-        let own = keys.table.get_or_insert(key, now, || self.new_limiter(key, chosen, shared));
+        let own = keys
+            .table
+            .get_or_insert_within(max_keys, key, now, || self.new_limiter(key, chosen, shared));
         if let Some(own) = own {
             return LimiterRef::own(own);
         }

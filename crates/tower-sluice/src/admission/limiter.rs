@@ -120,10 +120,10 @@ impl<L: Limit> Limiter<L> {
         &self,
         state: &mut State<L>,
         waiter: Option<WaiterId>,
-        request: Request,
+        request: &Request,
     ) -> (L::Receipt, Duration) {
         if state.queue.is_open() {
-            self.observe(state, request);
+            self.observe(state, *request);
         }
         match waiter {
             Some(id) => state.queue.admit(id),

@@ -15,13 +15,17 @@ use super::{
     rules::{QueueLimits, Request, Route, Rules},
     settings::Limit,
 };
-use crate::error::Rejected;
+use crate::{cost::Cost, error::Rejected};
 
 /// What an admitted request carries until it ends.
 pub(crate) trait Pass {
     type Limit: Limit;
 
-    fn new(limiter: LimiterRef<Self::Limit>, receipt: <Self::Limit as Policy>::Receipt) -> Self;
+    fn new(
+        limiter: LimiterRef<Self::Limit>,
+        receipt: <Self::Limit as Policy>::Receipt,
+        cost: Cost,
+    ) -> Self;
 
     /// One that has been charged nothing, and reports nothing.
     fn uncharged(limiter: LimiterRef<Self::Limit>) -> Self;
@@ -36,7 +40,7 @@ pub(super) fn exempt<P: Pass>(limiter: LimiterRef<P::Limit>) -> P {
 impl<L: Limit> Limiter<L> {
     /// Charges a request if it need not wait. `now` is the time, if it has been read already.
     #[inline(always)]
-    pub(super) fn try_admit(&self, request: Request, now: Option<Duration>) -> Option<L::Receipt> {
+    pub(super) fn try_admit(&self, request: &Request, now: Option<Duration>) -> Option<L::Receipt> {
         let receipt = self.update(
             now.map_or(Time::IfNeeded(ClockUse::ToCharge), Time::At),
             #[inline(always)]
@@ -88,7 +92,7 @@ impl<L: Limit> Limiter<L> {
                 if !reservation.is_some_and(|it| queue.release(it)) && !queue.has_room() {
                     self.telemetry.sent_over_limit();
                 }
-                self.admit(state, None, Request::plain(Route::DIRECT)).0
+                self.admit(state, None, &Request::plain(Route::DIRECT)).0
             },
         )
     }
@@ -102,16 +106,16 @@ pub(crate) fn admit_now<P: Pass>(
     let mut locked = limiter.lock();
     let State { queue, current, .. } = &mut *locked;
     // Working out the refusal lets the policy act on the time, which may make room after all.
-    if !queue.may_admit(None, request, &current.rules) {
+    if !queue.may_admit(None, &request, &current.rules) {
         let rejected = queue.refuse(request, &current.rules);
-        if !queue.is_open() && !queue.may_admit(None, request, &current.rules) {
+        if !queue.is_open() && !queue.may_admit(None, &request, &current.rules) {
             return Err(limiter.refusal(rejected, request.class));
         }
     }
-    let (receipt, waited) = limiter.admit(&mut locked, None, request);
+    let (receipt, waited) = limiter.admit(&mut locked, None, &request);
     drop(locked);
     limiter.released(request.class, waited);
-    Ok(P::new(limiter, receipt))
+    Ok(P::new(limiter, receipt, request.cost))
 }
 
 /// Why a wait ended with nothing sent.
@@ -193,11 +197,11 @@ impl<L: Limit> Waiter<L> {
         let poll = self.poll_turn(cx, Claim::Send, poll_route, |limiter, state, id, _| {
             let request = state.queue.request(id);
             let place = if L::KIND == Kind::Rate { Place::Sending } else { Place::Outside };
-            ((limiter.admit(state, Some(id), request), request.class), place)
+            ((limiter.admit(state, Some(id), &request), request), place)
         });
-        poll.map_ok(|((receipt, waited), class)| {
-            self.limiter.released(class, waited);
-            (P::new(self.limiter.clone(), receipt), waited)
+        poll.map_ok(|((receipt, waited), request)| {
+            self.limiter.released(request.class, waited);
+            (P::new(self.limiter.clone(), receipt, request.cost), waited)
         })
     }
 

@@ -65,7 +65,7 @@ impl ServerAlgorithm {
 
     /// To the algorithm, a straggler has ended.
     fn excuse_stragglers(&mut self, control: &mut Control) {
-        while let Some(sample) = self.stragglers.take(control.now()) {
+        while let Some(sample) = self.stragglers.take(control.now(), control.excused) {
             self.inner.on_finish(&sample, control);
             (control.excused, control.in_flight) =
                 (control.excused + 1, control.in_flight.saturating_sub(1));

@@ -33,7 +33,7 @@ impl Pass for Slot {
     type Limit = ConcurrencyPolicy;
 
     #[inline(always)]
-    fn new(limiter: LimiterRef<ConcurrencyPolicy>, timing: Timing) -> Self {
+    fn new(limiter: LimiterRef<ConcurrencyPolicy>, timing: Timing, _: crate::Cost) -> Self {
         Self { limiter, timing, is_reported: false, is_held: true }
     }
 

@@ -10,6 +10,9 @@ use crate::Outcome;
 
 /// A younger request is only slow, and its time is evidence like any other.
 const MIN_AGE: Duration = Duration::from_secs(1);
+/// While this many hang, the next ones are not waited for that long: they would fill the limit.
+const MANY: usize = 4;
+const MIN_AGE_AMONG_MANY: Duration = Duration::from_millis(50);
 /// This share of those that started after it must have ended, and at least so many.
 const OVERTAKEN_BY_SHARE: f64 = 2.0 / 3.0;
 const OVERTAKEN_BY: usize = 8;
@@ -54,8 +57,9 @@ impl Stragglers {
         has_counted
     }
 
-    /// Takes out a straggler, as a sample that says nothing of load.
-    pub(super) fn take(&mut self, now: Duration) -> Option<Sample> {
+    /// Takes out a straggler, as a sample that says nothing of load. `hanging` were taken out before,
+    /// and are still in flight.
+    pub(super) fn take(&mut self, now: Duration, hanging: usize) -> Option<Sample> {
         while self.requests.front().is_some_and(Option::is_none) {
             self.requests.pop_front();
             (self.first, self.ended) = (self.first + 1, self.ended - 1);
@@ -64,7 +68,8 @@ impl Stragglers {
         let (age, later) = (now.saturating_sub(oldest.started_at), self.requests.len() - 1);
         let is_overtaken =
             self.ended >= OVERTAKEN_BY && self.ended as f64 >= OVERTAKEN_BY_SHARE * later as f64;
-        (age >= MIN_AGE && is_overtaken).then(|| {
+        let min_age = if hanging >= MANY { MIN_AGE_AMONG_MANY } else { MIN_AGE };
+        (age >= min_age && is_overtaken).then(|| {
             self.requests.pop_front();
             self.first += 1;
             Sample { rtt: age, held: age, ..oldest }

@@ -72,7 +72,7 @@ impl LeakyBucketConfig {
         assign(&mut own.rates, Some(rates).filter(|rates| !rates.is_empty()));
         assign(&mut own.strict_windows, self.strict_windows);
         assign(&mut own.allowance, self.allowance);
-        assign(&mut own.max_pause, self.max_pause);
+        own.max_pause = self.max_pause.or(own.max_pause);
         own.burst = self.burst.or(own.burst);
         own.capacity = self.capacity.or(own.capacity);
         own.max_wait = self.max_wait.or(own.max_wait);

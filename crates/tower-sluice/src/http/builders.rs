@@ -41,8 +41,8 @@ impl<M, C> leaky_bucket::Builder<M, C> {
     /// Reads the [headers](QuotaHeaders) in which a provider says what is left of its quota, and slows
     /// down so that this lasts until the reset. Call it after `.http()` or `.classifier()`.
     ///
-    /// Each key follows its own responses. The configured rate stays the ceiling, and whatever the
-    /// headers say, a request may leave each [`max_pause`](Self::max_pause).
+    /// Each key follows its own responses. The configured rate stays the ceiling, and
+    /// [`max_pause`](Self::max_pause) bounds how long the headers can hold a request back.
     ///
     /// ```
     /// # use std::time::Duration;

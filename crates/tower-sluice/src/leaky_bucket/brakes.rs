@@ -33,7 +33,7 @@ impl Brakes {
     ) -> NextSlot {
         let slot = schedule(ahead);
         let scheduled = slot.time().unwrap_or(now);
-        let mut earliest = self.follower.as_mut().map_or(now, |it| it.next_slot(now, ahead, cost));
+        let mut earliest = self.live_follower(now).map_or(now, |it| it.next_slot(now, ahead, cost));
         if self.held_until() > now {
             // Those ahead take as long after the pause as they would now.
             let first = schedule(Demand::NONE).time().unwrap_or(now);
@@ -47,12 +47,16 @@ impl Brakes {
         }
     }
 
+    fn live_follower(&mut self, now: Duration) -> Option<&mut Follower> {
+        self.follower.take_if(|follower| follower.has_lapsed(now));
+        self.follower.as_mut()
+    }
+
     /// A pause of the whole bucket doesn't count, since a new key would have it too.
     pub(super) fn is_idle(&mut self, now: Duration) -> bool {
         self.key_held_until <= now
             && self
-                .follower
-                .as_mut()
+                .live_follower(now)
                 .is_none_or(|it| it.next_slot(now, Demand::NONE, Cost::ONE) <= now)
     }
 }

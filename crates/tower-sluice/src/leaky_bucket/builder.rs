@@ -140,9 +140,10 @@ impl<M, C> Builder<M, C> {
         Builder { settings: self.settings, mode: self.mode, classifier }
     }
 
-    /// The longest pause that one response can cause. Default: 60 s.
+    /// The longest pause that one response can cause. Default: 60 s, except that a quota which the
+    /// bucket follows is waited out if it resets within the bucket's own period.
     pub fn max_pause(mut self, max_pause: Duration) -> Self {
-        self.settings.own.max_pause = max_pause;
+        self.settings.own.max_pause = Some(max_pause);
         self
     }
 
@@ -157,7 +158,7 @@ impl<M, C> Builder<M, C> {
 
     /// Checks the settings and makes the layer's state.
     pub fn build(mut self) -> Result<LeakyBucketLayer<M, C>, InvalidSetting> {
-        let is_unused = self.settings.own.max_pause != Settings::default().max_pause;
+        let is_unused = self.settings.own.max_pause.is_some();
         self.settings.warn_if(
             is_unused && is_default::<C>(),
             "`max_pause` is set, but with no classifier no response can pause the bucket; add \

@@ -2,11 +2,7 @@
 
 use std::{iter, time::Duration};
 
-use super::{
-    follow::MAX_QUOTAS,
-    policy::{RatePolicy, Receipt},
-    schedule::Correction,
-};
+use super::{follow::MAX_QUOTAS, policy::RatePolicy, receipt::Receipt, schedule::Correction};
 use crate::{
     Classify, Cost, Outcome, Quota,
     admission::{Limiter, LimiterRef, Pass, Policy},
@@ -17,18 +13,19 @@ use crate::{
 pub(crate) struct Charge {
     limiter: LimiterRef<RatePolicy>,
     receipt: Receipt,
+    cost: Cost,
 }
 
 impl Pass for Charge {
     type Limit = RatePolicy;
 
     #[inline]
-    fn new(limiter: LimiterRef<RatePolicy>, receipt: Receipt) -> Self {
-        Self { limiter, receipt }
+    fn new(limiter: LimiterRef<RatePolicy>, receipt: Receipt, cost: Cost) -> Self {
+        Self { limiter, receipt, cost }
     }
 
     fn uncharged(limiter: LimiterRef<RatePolicy>) -> Self {
-        Self { limiter, receipt: Receipt::EXEMPT }
+        Self { limiter, receipt: Receipt::EXEMPT, cost: Cost::default() }
     }
 }
 
@@ -77,7 +74,8 @@ impl Charge {
     }
 
     pub(crate) fn settle(&mut self, actual: Cost) {
-        self.limiter.correct_by(|policy| policy.correction(&mut self.receipt, actual));
+        let estimated = std::mem::replace(&mut self.cost, actual);
+        self.limiter.correct_by(|policy| policy.correction(self.receipt, estimated, actual));
     }
 
     #[inline(never)]
@@ -88,7 +86,13 @@ impl Charge {
             self.limiter.telemetry.layer().quotas_announced(quotas.clone());
             let state = &mut *self.limiter.lock();
             let now = state.queue.now();
-            state.queue.policy().follow(now, self.receipt, quotas, &state.current.settings);
+            state.queue.policy().follow(
+                now,
+                self.receipt,
+                self.cost,
+                quotas,
+                &state.current.settings,
+            );
         }
     }
 
@@ -96,13 +100,13 @@ impl Charge {
     fn refund(self) {
         let queue = &mut self.limiter.lock().queue;
         let now = queue.now();
-        queue.policy().refund(now, self.receipt);
+        queue.policy().refund(now, self.receipt, self.cost);
     }
 
     #[cold]
     fn pause(self, asked: Duration) {
         let mut locked = self.limiter.lock();
-        let delay = asked.min(locked.current.settings.max_pause).min(LONGEST_SPAN);
+        let delay = asked.min(locked.current.settings.max_pause()).min(LONGEST_SPAN);
         let now = locked.queue.now();
         let was_running = locked.queue.policy().paused_until() <= now;
         locked.queue.policy().hold_until(now + delay);

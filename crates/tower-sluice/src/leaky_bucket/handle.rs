@@ -97,6 +97,7 @@ impl Handle {
     /// Lets nothing leave for `duration`, under any key. It replaces an earlier pause by this method.
     ///
     /// Queue mode refuses those whose wait is then too long. In a fleet, it holds this process only.
+    /// A service in back-pressure mode that was ready before still makes that one call.
     pub fn pause(&self, duration: Duration) {
         let until = self.time_after(duration);
         let result = self.change(|settings| settings.held_until = until);
@@ -108,10 +109,10 @@ impl Handle {
         self.pause(Duration::ZERO);
     }
 
-    /// [`pause`](Self::pause), for one key.
+    /// [`pause`](Self::pause), for one key. It gets a bucket of its own, even past `max_keys`.
     pub fn pause_for(&self, key: impl Display, duration: Duration) {
         let until = self.time_after(duration);
-        self.limiters.for_key(key).lock().queue.policy().hold_key_until(until);
+        self.limiters.own_limiter(key).lock().queue.policy().hold_key_until(until);
     }
 
     /// Ends a [`pause_for`](Self::pause_for).

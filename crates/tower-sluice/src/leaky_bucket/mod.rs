@@ -39,6 +39,7 @@ mod meter;
 mod pacer;
 mod policy;
 mod rate;
+mod receipt;
 mod schedule;
 mod service;
 mod settings;

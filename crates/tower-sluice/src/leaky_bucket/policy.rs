@@ -1,6 +1,6 @@
 //! The shell around a schedule.
 
-use std::{mem, num::NonZeroU64, time::Duration};
+use std::time::Duration;
 
 use super::{
     Rate,
@@ -8,10 +8,12 @@ use super::{
     debt,
     follow::{Answered, Follower},
     pacer::Pacer,
+    rate::validate_rates,
+    receipt::Receipt,
     schedule::{Correction, Schedule},
     settings::Settings,
     shadow::Shadow,
-    slots::{Account, Slots},
+    slots::Slots,
     source::{self, Feature},
     telemetry::Metrics,
 };
@@ -21,7 +23,7 @@ use crate::{
         Demand, Forecast, Kind, Limit, MaxCost, NextSlot, Observation, Policy, QueueLimits,
         Request, Rules, Setup,
     },
-    clock::Stamp,
+    clock::LONGEST_SPAN,
     cost::{Cost, Unit},
     quota::Quota,
 };
@@ -30,30 +32,9 @@ pub(crate) struct RatePolicy {
     slots: Slots,
     brakes: Option<Box<Brakes>>,
     /// Charges are numbered, to tell which is the latest.
-    next_number: NonZeroU64,
-}
-
-/// One request's charge.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Receipt {
-    cost: Cost,
-    charged_at: Stamp,
-    number: NonZeroU64,
-    account: Account,
-}
-
-impl Receipt {
-    /// That of a request which was not charged.
-    pub(super) const EXEMPT: Self = Self {
-        cost: Cost::new(0, 0),
-        charged_at: Stamp::NEVER,
-        number: NonZeroU64::MAX,
-        account: Account::None,
-    };
-
-    pub(super) fn is_exempt(self) -> bool {
-        self.number == Self::EXEMPT.number
-    }
+    next_number: u64,
+    /// The sum of their costs.
+    charged: u64,
 }
 
 impl RatePolicy {
@@ -77,22 +58,25 @@ impl RatePolicy {
 
     /// Gives back what is left of the slot of a request that was never sent. Once another request
     /// has left, nothing is: a refund would only bring the next one too close to that.
-    pub(super) fn refund(&mut self, now: Duration, receipt: Receipt) {
-        let is_latest = receipt.number.checked_add(1) == Some(self.next_number);
-        if is_latest && receipt.account == self.slots.account() {
-            self.slots.schedule().refund(now, receipt.cost, receipt.charged_at.time());
+    pub(super) fn refund(&mut self, now: Duration, receipt: Receipt, cost: Cost) {
+        let is_latest = receipt.number() + 1 == self.next_number;
+        if is_latest && receipt.is_in(self.slots.account()) {
+            self.slots.schedule().refund(now, cost, receipt.charged_at());
+        }
+        if let Some(follower) = self.follower().filter(|_| !receipt.is_exempt()) {
+            follower.take_back(receipt.number());
         }
     }
 
     /// The correction of a permit's charge, unless that was made to a schedule which is set aside.
-    pub(super) fn correction(&self, receipt: &mut Receipt, actual: Cost) -> Option<Correction> {
-        let estimated = mem::replace(&mut receipt.cost, actual);
-        let charged_at = Some(receipt.charged_at.time());
-        (receipt.account == self.slots.account()).then_some(Correction {
-            estimated,
-            actual,
-            charged_at,
-        })
+    pub(super) fn correction(
+        &self,
+        receipt: Receipt,
+        estimated: Cost,
+        actual: Cost,
+    ) -> Option<Correction> {
+        let charged_at = Some(receipt.charged_at());
+        receipt.is_in(self.slots.account()).then_some(Correction { estimated, actual, charged_at })
     }
 
     /// Returns the cost that was applied, which is lower if the debt would be too long.
@@ -122,11 +106,12 @@ impl RatePolicy {
     pub(super) fn follow(
         &mut self,
         now: Duration,
-        Receipt { cost, charged_at, number, .. }: Receipt,
-        quotas: impl Iterator<Item = Quota>,
+        receipt: Receipt,
+        cost: Cost,
+        quotas: impl Iterator<Item = Quota> + Clone,
         settings: &Settings,
     ) {
-        let answered = Answered { number: number.get(), sent_at: charged_at.time(), cost };
+        let answered = Answered { number: receipt.number(), sent_at: receipt.charged_at(), cost };
         let burst_of = |unit: Unit| {
             let bursts = |own: bool| {
                 settings.full_rates().filter(move |it| !own || it.unit() == unit).map(Rate::burst)
@@ -134,9 +119,10 @@ impl RatePolicy {
             bursts(true).max().or_else(|| bursts(false).max()).unwrap_or(1)
         };
         let follower = &mut self.brakes.get_or_insert_default().follower;
-        let follower =
-            follower.get_or_insert_with(|| Follower::new(answered, self.next_number.get()));
-        follower.report(now, answered, quotas, settings.max_pause, burst_of);
+        let follower = follower
+            .get_or_insert_with(|| Follower::new(answered, self.next_number - 1, self.charged));
+        let reset = quotas.clone().map(|quota| quota.reset).max().unwrap_or_default();
+        follower.report(now, answered, quotas, settings.patience_for(reset), burst_of);
     }
 
     #[inline(never)]
@@ -144,6 +130,11 @@ impl RatePolicy {
         let Self { slots, brakes, .. } = self;
         let schedule = |ahead| slots.next_slot(now, ahead, cost);
         brakes.get_or_insert_default().next_slot(now, ahead, cost, schedule)
+    }
+
+    #[inline(always)]
+    fn follower(&mut self) -> Option<&mut Follower> {
+        self.brakes.as_mut()?.follower.as_mut()
     }
 
     fn hold_bucket_until(&mut self, time: Duration, now: Duration) {
@@ -169,12 +160,12 @@ impl Policy for RatePolicy {
     #[inline(always)]
     fn charge(&mut self, now: Duration, cost: Cost, _waiting: usize) -> Receipt {
         let account = self.slots.charge(now, cost);
-        if let Some(follower) = self.brakes.as_mut().and_then(|brakes| brakes.follower.as_mut()) {
+        if let Some(follower) = self.follower() {
             follower.charge(now, cost);
         }
-        let number = self.next_number;
-        self.next_number = number.saturating_add(1);
-        Receipt { cost, charged_at: Stamp::of(now), number, account }
+        self.next_number += 1;
+        self.charged = self.charged.saturating_add(cost.total());
+        Receipt::new(now, self.next_number - 1, account)
     }
 
     fn is_idle(&mut self, now: Duration) -> bool {
@@ -212,14 +203,18 @@ impl Limit for RatePolicy {
                 Slots::Sourced { schedule: source.open(setup), paused_until: Duration::ZERO }
             }
         };
-        let mut policy = Self { slots, brakes: None, next_number: NonZeroU64::MIN };
+        let mut policy = Self { slots, brakes: None, next_number: 1, charged: 0 };
         policy.hold_bucket_until(settings.held_until, setup.clock.now());
         policy
     }
 
     fn with_override(settings: &Settings, rates: &Vec<Rate>) -> Result<Settings, InvalidSetting> {
         settings.require_support(Feature::RatesPerKey, true)?;
-        let settings = Settings { rates: rates.clone(), ..settings.clone() };
+        validate_rates(rates)?;
+        // The bucket's burst may be more than a slow key could ever earn.
+        let most = rates.iter().map(|rate| rate.units_in(LONGEST_SPAN) as u64).min();
+        let burst = settings.burst.min(most);
+        let settings = Settings { rates: rates.clone(), burst, ..settings.clone() };
         settings.validate().map(|()| settings)
     }
 
@@ -243,9 +238,6 @@ impl Limit for RatePolicy {
     }
 
     fn inherit(&mut self, now: Duration, overflow: &mut Self) {
-        if let Some(held) = overflow.brakes.as_ref().filter(|it| it.key_held_until > now) {
-            self.hold_key_until(held.key_held_until);
-        }
         if let (Slots::Own(pacer), Slots::Own(shared)) = (&mut self.slots, &overflow.slots) {
             pacer.inherit(shared);
         } else if let Some(time) = overflow.slots.next_slot(now, Demand::NONE, Cost::ONE).time() {

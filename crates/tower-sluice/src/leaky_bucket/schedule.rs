@@ -62,6 +62,11 @@ pub trait Schedule: Send {
         self.settle(now, cost.total(), 0);
     }
 
+    /// Forgets what has been charged, which is no more than `most_owed`. A pause stays.
+    fn clear_debt(&mut self, now: Duration, most_owed: u64) {
+        self.settle(now, most_owed, 0);
+    }
+
     /// Changes the rates, which are already validated.
     fn set_rates(&mut self, now: Duration, rates: &[Rate]);
 

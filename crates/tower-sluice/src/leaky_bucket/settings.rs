@@ -16,6 +16,7 @@ use crate::{
 
 /// The wait timeout when neither it nor the capacity is set, unless the period is longer.
 const DEFAULT_MAX_WAIT: Duration = Duration::from_secs(10);
+const DEFAULT_MAX_PAUSE: Duration = Duration::from_secs(60);
 /// The bound on a debt when none is set, unless two periods are longer.
 const DEFAULT_MAX_DEBT: Duration = Duration::from_secs(60);
 
@@ -29,7 +30,7 @@ pub(crate) struct Settings {
     pub(crate) max_wait: Option<Duration>,
     pub(crate) max_debt: Option<Duration>,
     pub(crate) allowance: Duration,
-    pub(crate) max_pause: Duration,
+    pub(crate) max_pause: Option<Duration>,
     /// When a pause of all keys, made by hand, ends.
     pub(super) held_until: Duration,
     pub(super) has_costs: bool,
@@ -47,7 +48,7 @@ impl Default for Settings {
             max_wait: None,
             max_debt: None,
             allowance: Duration::from_millis(3),
-            max_pause: Duration::from_secs(60),
+            max_pause: None,
             held_until: Duration::ZERO,
             has_costs: false,
             backpressure: false,
@@ -123,6 +124,18 @@ impl Settings {
             rates.map(Rate::max_units).min().unwrap_or(u64::MAX)
         };
         MaxCost { total: of(Unit::Cost), input: of(Unit::Input), output: of(Unit::Output) }
+    }
+
+    pub(super) fn max_pause(&self) -> Duration {
+        self.max_pause.unwrap_or(DEFAULT_MAX_PAUSE)
+    }
+
+    /// The longest that a quota which resets after `reset` may hold a request back. One that is
+    /// within our own period is what the user has told us to expect.
+    pub(super) fn patience_for(&self, reset: Duration) -> Duration {
+        let periods = self.rates.iter().map(|rate| rate.period() + Duration::from_secs(1));
+        let expected = periods.max().filter(|&period| reset <= period);
+        self.max_pause.unwrap_or(expected.unwrap_or_default().max(DEFAULT_MAX_PAUSE))
     }
 
     pub(super) fn max_debt(&self) -> Duration {

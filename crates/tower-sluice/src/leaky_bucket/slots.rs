@@ -2,7 +2,7 @@
 
 use std::{mem, time::Duration};
 
-use super::{pacer::Pacer, schedule::Schedule, shadow::Shadow};
+use super::{pacer::Pacer, receipt::Account, schedule::Schedule, shadow::Shadow};
 use crate::{
     admission::{Demand, NextSlot},
     cost::Cost,
@@ -17,14 +17,6 @@ pub(super) enum Slots {
     },
     /// The real slots are set aside while the layer only observes.
     Observed(Box<(Shadow, Slots)>),
-}
-
-/// Which schedule a request was charged to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Account {
-    Real,
-    Shadow,
-    None,
 }
 
 impl Slots {
@@ -84,15 +76,10 @@ impl Slots {
         }
     }
 
-    /// A source's debt is cleared by a refund of `most_owed`.
     pub(super) fn clear_debt(&mut self, now: Duration, most_owed: u64) {
-        match self {
-            Self::Own(pacer) => pacer.clear_debt(now),
-            Self::Sourced { schedule, .. } => schedule.settle(now, most_owed, 0),
-            Self::Observed(both) => {
-                both.0.pacer.clear_debt(now);
-                both.1.clear_debt(now, most_owed);
-            }
+        self.schedule().clear_debt(now, most_owed);
+        if let Self::Observed(both) = self {
+            both.1.clear_debt(now, most_owed);
         }
     }
 }

@@ -60,3 +60,26 @@ fn a_bad_change_is_an_error_and_changes_nothing() {
     let backpressure = bucket(10).backpressure().build().unwrap().handle();
     assert_eq!(backpressure.set_max_wait(SECOND).unwrap_err().setting(), "max_wait");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_rate_keeps_its_own_count_when_others_come_and_go() {
+    use tower_sluice::{LeakyBucketLayer, leaky_bucket::Rate};
+
+    let (fast, hourly) = (Rate::new(1_000, SECOND), |quota| Rate::new(quota, HOUR));
+    for (before, after) in
+        [(vec![hourly(100)], vec![fast, hourly(100)]), (vec![fast, hourly(100)], vec![hourly(90)])]
+    {
+        let layer = LeakyBucketLayer::builder()
+            .rate(1, SECOND)
+            .burst(100)
+            .strict_windows()
+            .build()
+            .unwrap();
+        layer.handle().set_rates(before).unwrap();
+        layer.acquire().cost(100).now().unwrap();
+        sleep(10 * SECOND).await;
+        layer.handle().set_rates(after).unwrap();
+        sleep(MINUTE).await;
+        assert_eq!(layer.acquire().now().unwrap_err().retry_after(), Some(HOUR - 70 * SECOND));
+    }
+}

@@ -93,10 +93,15 @@ async fn neither_eviction_nor_the_overflow_refills_a_burst_early() {
 
 #[tokio::test(start_paused = true)]
 async fn a_strict_window_holds_the_quota_where_the_even_pace_exceeds_it() {
-    for (builder, most) in [(per_minute(15), 21), (per_minute(15).strict_windows(), 14)] {
+    for (builder, most) in [
+        (per_minute(15), 21),
+        (per_minute(15).burst(15), 28),
+        (per_minute(15).strict_windows(), 14),
+    ] {
         let backend = Backend::instant();
-        let client = builder.cost(|&cost: &u64| cost).build().unwrap().layer(backend.clone());
-        assert!(send_all(&client, [7; 3]).await.iter().all(Result::is_ok));
+        let client =
+            builder.max_wait(HOUR).cost(|&cost: &u64| cost).build().unwrap().layer(backend.clone());
+        assert!(send_all(&client, [7; 4]).await.iter().all(Result::is_ok));
         assert_eq!(busiest(&costs_sent(&backend), MINUTE), most);
     }
 }

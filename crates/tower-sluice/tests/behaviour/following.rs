@@ -25,6 +25,8 @@ fn following(builder: Builder) -> Follower {
 #[derive(Clone, Copy, Debug)]
 enum Kind {
     GitHub,
+    /// The same, but it announces each reset a second early.
+    Early,
     /// Tokens, with requests that cost up to so many.
     OpenAi(u64),
 }
@@ -45,8 +47,8 @@ impl Provider {
         let (quota, period) = (self.quota as f64, self.period.as_secs_f64());
         let window = |time: f64| (time / period).floor();
         self.left = match self.kind {
-            Kind::GitHub if window(now) > window(self.counted_at) => quota,
-            Kind::GitHub => self.left,
+            Kind::GitHub | Kind::Early if window(now) > window(self.counted_at) => quota,
+            Kind::GitHub | Kind::Early => self.left,
             Kind::OpenAi(_) => quota.min(self.left + (now - self.counted_at) * quota / period),
         };
         self.counted_at = now;
@@ -54,6 +56,7 @@ impl Provider {
         self.left -= if is_allowed { cost as f64 } else { 0.0 };
         let (suffix, refusal, reset) = match self.kind {
             Kind::GitHub => ("", 403, format!("{}", (window(now) + 1.0) * period)),
+            Kind::Early => ("", 403, format!("{}", (window(now) + 1.0) * period - 1.0)),
             Kind::OpenAi(_) => {
                 ("-tokens", 429, format!("{:.0}ms", 1e3 * period * (1.0 - self.left / quota)))
             }
@@ -130,6 +133,8 @@ async fn at_ten_times_the_rate_little_is_refused_and_what_others_leave_is_used()
     let mut misses = Vec::new();
     for (kind, quota, period, rtt) in [
         (Kind::GitHub, 5_000, HOUR, ms(300)),
+        (Kind::GitHub, 60, HOUR, ms(300)),
+        (Kind::Early, 100, MINUTE, ms(100)),
         (Kind::GitHub, 600, MINUTE, ms(100)),
         (Kind::GitHub, 100, MINUTE, ms(100)),
         (Kind::GitHub, 100, 10 * SECOND, ms(50)),
@@ -212,4 +217,78 @@ fn a_later_classifier_that_ends_the_following_is_warned_of() {
     assert_eq!(logs.lines_with("WARN").len(), 0);
     bucket(1).follow_quota_headers().http().build().unwrap();
     assert_eq!(logs.lines_with("follow_quota_headers").len(), 1);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_reset_within_the_buckets_own_period_is_waited_out() {
+    let layer = following(LeakyBucketLayer::builder().rate(5_000, HOUR));
+    told(&layer, "expected", "0", "2400").await;
+    told(&layer, "odd", "0", "86400").await;
+    assert_eq!(["expected", "odd"].map(|key| at_once(&layer, key).1), [40 * MINUTE, MINUTE]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_is_refused_further_in_uses_none_of_the_quota() {
+    let (layer, inner) = (following(bucket(10)), bucket(1).build().unwrap());
+    told(&layer, "a", "2", "20").await;
+    sleep(SECOND).await;
+    for _ in 0..5 {
+        let refused = async { Err::<Response<()>, _>(inner.acquire().cost(2).now().unwrap_err()) };
+        layer.acquire().key("a").run(refused).await.unwrap().unwrap_err();
+    }
+    assert_eq!(at_once(&layer, "a"), (1, 10 * SECOND));
+}
+
+fn tokens_left(remaining: f64) -> Result<Response<()>, Infallible> {
+    let (reset, remaining) =
+        (format!("{:.0}ms", 2.0 * (30_000.0 - remaining)), format!("{remaining:.0}"));
+    let limit = ("x-ratelimit-limit-tokens", "30000");
+    response(
+        200,
+        &[
+            limit,
+            ("x-ratelimit-remaining-tokens", &remaining),
+            ("x-ratelimit-reset-tokens", &reset),
+        ],
+    )
+}
+
+#[tokio::test(start_paused = true)]
+async fn small_requests_in_flight_are_not_taken_for_as_large_as_the_first_answered() {
+    let layer = following(bucket(1_000_000).burst(1_000_000));
+    let first = async {
+        (0..20).for_each(|_| drop(layer.acquire().cost(10).now().unwrap()));
+        tokens_left(20_000.0)
+    };
+    layer.acquire().cost(10_000).run(first).await.unwrap().unwrap();
+    layer.acquire().cost(10_000).now().unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn estimates_are_not_held_against_a_provider_that_counts_real_costs() {
+    let layer = following(bucket(1_000_000).max_wait(DAY));
+    let provider = Arc::new(Mutex::new((30_000.0, Instant::now(), [0, 0])));
+    let caller = || async {
+        loop {
+            let call = async {
+                let answer = {
+                    let (left, counted_at, [served, refused]) = &mut *provider.lock().unwrap();
+                    let refilled = 500.0 * counted_at.elapsed().as_secs_f64();
+                    (*left, *counted_at) = (f64::min(*left + refilled, 30_000.0), Instant::now());
+                    if *left >= 400.0 {
+                        (*left, *served) = (*left - 400.0, *served + 1);
+                    } else {
+                        *refused += 1;
+                    }
+                    tokens_left(*left)
+                };
+                sleep(20 * SECOND).await;
+                answer
+            };
+            layer.acquire().cost(4_000).run(call).await.unwrap().unwrap();
+        }
+    };
+    _ = tokio::time::timeout(HOUR, futures_util::future::join_all((0..40).map(|_| caller()))).await;
+    let [served, refused] = provider.lock().unwrap().2;
+    assert!(served >= 4_050 && refused <= 45, "{served} of 4,500, and {refused} refused");
 }

@@ -276,7 +276,7 @@ async fn rate_limit_headers_take_any_name_and_the_slowest_rate_in_whole_seconds(
 
 #[tokio::test(start_paused = true)]
 async fn a_route_that_starts_to_hang_for_long_does_not_use_up_the_limit() {
-    for (per_second, least) in [(10.0, 1.0), (30.0, 0.99)] {
+    for (per_second, least) in [(10.0, 1.0), (30.0, 0.99), (60.0, 0.99)] {
         let (server, _) = server(MANY, 30 * SECOND);
         let hang = async {
             sleep(20 * SECOND).await;

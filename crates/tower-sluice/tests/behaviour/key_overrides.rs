@@ -129,3 +129,23 @@ async fn a_paused_key_holds_up_no_other_and_is_not_evicted() {
     layer.handle().resume_for("a");
     layer.acquire().key("a").now().unwrap();
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_key_that_is_paused_when_the_table_is_full_pauses_no_other() {
+    let layer = bucket(1_000).max_keys(1).build().unwrap();
+    let _fills_the_table = layer.acquire().key("first").now().unwrap();
+    layer.handle().pause_for("a", HOUR);
+    for key in 0..200 {
+        layer.acquire().key(key).await.unwrap();
+    }
+    assert!(layer.acquire().key("a").await.is_err());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_slow_key_keeps_its_rate_under_a_burst_that_it_could_never_earn() {
+    let layer = bucket(1_000).build().unwrap();
+    layer.handle().set_rates_for("a", [Rate::new(1, DAY)]).unwrap();
+    layer.handle().set_burst(40_000).unwrap();
+    layer.acquire().key("a").now().unwrap();
+    assert_eq!(layer.handle().snapshot_for("a").unwrap().rates, [Rate::new(1, DAY)]);
+}

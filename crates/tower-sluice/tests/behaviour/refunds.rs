@@ -111,3 +111,13 @@ async fn a_debt_is_bounded_and_a_handle_clears_it() {
         assert_eq!(wait("b"), None);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_handles_settle_leaves_a_strict_rate_of_requests_alone() {
+    let requests = tower_sluice::leaky_bucket::Rate::requests(1, MINUTE);
+    let layer = per_minute(QUOTA).and_rate(requests).strict_windows().build().unwrap();
+    layer.acquire().cost(100).now().unwrap();
+    sleep(30 * SECOND).await;
+    layer.handle().settle(100, 10);
+    assert_eq!(layer.acquire().now().unwrap_err().retry_after(), Some(30 * SECOND));
+}

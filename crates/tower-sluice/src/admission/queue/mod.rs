@@ -183,7 +183,7 @@ impl<P: Policy> WaitQueue<P> {
     pub(super) fn may_admit(
         &mut self,
         waiter: Option<WaiterId>,
-        request: Request,
+        request: &Request,
         rules: &Rules,
     ) -> bool {
         match waiter {

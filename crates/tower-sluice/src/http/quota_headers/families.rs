@@ -15,6 +15,8 @@ const EPOCH_SECONDS: f64 = 1e9;
 const EPOCH_MILLISECONDS: f64 = 1e12;
 /// What GitHub asks of a client that has run out and is told nothing more.
 const UNKNOWN_RESET: Duration = Duration::from_secs(60);
+/// A reset that is no further in the past than this is about to come, by the server's clock.
+const MAX_SKEW: Duration = Duration::from_secs(5);
 /// humantime can panic near the greatest duration, which takes more than this to write.
 const MAX_DURATION_BYTES: usize = 20;
 /// Shopify's buckets, of any size, empty in this time.
@@ -73,7 +75,7 @@ impl Family {
     }
 }
 
-/// A reset as a delay or a point in time, in any of the providers' forms. The past is `None`.
+/// A reset as a delay or a point in time, in any of the providers' forms. The far past is `None`.
 fn time_until(reset: &str, headers: &HeaderMap) -> Option<Duration> {
     let time = match number(reset) {
         Some(millis @ EPOCH_MILLISECONDS..) => UNIX_EPOCH.checked_add(seconds(millis / 1e3))?,
@@ -85,7 +87,10 @@ fn time_until(reset: &str, headers: &HeaderMap) -> Option<Duration> {
             Err(_) => return humantime::parse_duration(reset).ok(),
         },
     };
-    time.duration_since(server_time(headers)).ok()
+    match time.duration_since(server_time(headers)) {
+        Ok(delay) => Some(delay),
+        Err(past) => (past.duration() <= MAX_SKEW).then_some(Duration::ZERO),
+    }
 }
 
 /// `32/40` is a bucket of 40 that holds 32.

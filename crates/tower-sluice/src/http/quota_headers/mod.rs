@@ -33,8 +33,9 @@ const LONGEST_RESET: Duration = Duration::from_secs(32 * 86_400);
 /// A reset may be seconds, a duration such as `6m0s`, or a time: seconds or milliseconds since the
 /// epoch, or RFC 3339. A time is read against the response's `Date`, if it has one.
 ///
-/// A quota is ignored if it is malformed or negative, has more left than its limit, resets in the
-/// past or in over 32 days, or comes from a cache.
+/// A quota is ignored if it is malformed or negative, has more left than its limit, was reset over
+/// 5 s ago, resets in over 32 days, or comes from a cache. With no reset it is ignored too, unless
+/// nothing is left, which is then taken to last for 60 s.
 #[derive(Clone, Debug, Default)]
 pub struct QuotaHeaders<C>(pub(super) C);
 

@@ -7,7 +7,7 @@ mod refilling;
 mod report;
 mod window;
 
-use std::{collections::VecDeque, time::Duration};
+use std::{collections::VecDeque, mem, time::Duration};
 
 use self::{refilling::Refilling, report::Report, window::Window};
 use crate::{
@@ -42,8 +42,8 @@ pub(super) struct Follower {
     /// The request of the latest report. A response to an earlier one is out of date.
     reported: u64,
     reported_at: Duration,
-    /// The costs of the requests after that, and their sum.
-    in_flight: VecDeque<Cost>,
+    /// The requests after that, and their sum.
+    in_flight: VecDeque<Demand>,
     in_flight_sum: Demand,
     /// When a request last left, or a report last came.
     active_at: Duration,
@@ -51,9 +51,9 @@ pub(super) struct Follower {
 }
 
 impl Follower {
-    /// Starts at the first report, when `next_number` is that of the next charge. The requests in
-    /// between are taken to have cost the same.
-    pub(super) fn new(first: Answered, next_number: u64) -> Self {
+    /// Starts at the first report, when `charges` requests have left that cost `charged` in all.
+    /// Those in flight are taken to have cost the mean of the others.
+    pub(super) fn new(first: Answered, charges: u64, charged: u64) -> Self {
         let mut follower = Self {
             quotas: Vec::new(),
             reported: first.number - 1,
@@ -63,8 +63,12 @@ impl Follower {
             active_at: Duration::ZERO,
             max_pause: Duration::ZERO,
         };
-        let count = (next_number - first.number).min(MAX_IN_FLIGHT as u64);
-        (0..count).for_each(|_| follower.charge(Duration::ZERO, first.cost));
+        let mean = charged.saturating_sub(first.cost.total()) / (charges - 1).max(1);
+        let output_share = first.cost.output() as f64 / first.cost.total().max(1) as f64;
+        let output = ((mean as f64 * output_share) as u64).min(mean);
+        follower.charge(Duration::ZERO, first.cost);
+        let later = (charges - first.number).min(MAX_IN_FLIGHT as u64 - 1);
+        (0..later).for_each(|_| follower.charge(Duration::ZERO, Cost::new(mean - output, output)));
         follower
     }
 
@@ -85,7 +89,6 @@ impl Follower {
         if answered.number <= self.reported {
             return;
         }
-        self.expire(now);
         let since_last = self.land(answered.number - self.reported);
         (self.reported_at, self.active_at, self.max_pause) = (now, now, max_pause);
         let mut count = 0;
@@ -108,7 +111,6 @@ impl Follower {
 
     /// When a request may leave, if `ahead` leaves before it.
     pub(super) fn next_slot(&mut self, now: Duration, ahead: Demand, cost: Cost) -> Duration {
-        self.expire(now);
         let seconds = now.as_secs_f64();
         let slots = self.quotas.iter_mut().map(|(quota, model)| {
             let (ahead, own) = (ahead.count(quota.unit) as f64, quota.unit.of(cost) as f64);
@@ -129,10 +131,24 @@ impl Follower {
         if self.in_flight.len() == MAX_IN_FLIGHT {
             self.land(1);
         }
-        self.in_flight.push_back(cost);
+        self.in_flight.push_back(Demand::of(cost));
         (self.in_flight_sum, self.active_at) = (self.in_flight_sum + Demand::of(cost), now);
+        self.count(Demand::of(cost), 1.0);
+    }
+
+    /// The request with this number was refused further in, and never sent.
+    pub(super) fn take_back(&mut self, number: u64) {
+        let place = number.checked_sub(self.reported + 1);
+        let request = place.and_then(|place| self.in_flight.get_mut(place as usize));
+        let request = request.map(mem::take).unwrap_or_default();
+        self.in_flight_sum = self.in_flight_sum - request;
+        self.count(request, -1.0);
+    }
+
+    fn count(&mut self, request: Demand, sign: f64) {
         for (quota, model) in &mut self.quotas {
-            let (now, units) = (now.as_secs_f64(), quota.unit.of(cost) as f64);
+            let (now, units) =
+                (self.active_at.as_secs_f64(), sign * request.count(quota.unit) as f64);
             match model {
                 Model::Window(window) => window.charge(now, units),
                 Model::Refilling(refilling) => refilling.charge(now, units),
@@ -163,15 +179,13 @@ impl Follower {
     fn land(&mut self, count: u64) -> Demand {
         self.reported += count;
         let landed = self.in_flight.drain(..self.in_flight.len().min(count as usize));
-        let sum = landed.fold(Demand::NONE, |sum, cost| sum + Demand::of(cost));
+        let sum = landed.fold(Demand::NONE, |sum, request| sum + request);
         self.in_flight_sum = self.in_flight_sum - sum;
         sum
     }
 
     /// What is not confirmed lapses, so that one odd response can't slow the bucket for good.
-    fn expire(&mut self, now: Duration) {
-        if now.saturating_sub(self.reported_at) >= self.max_pause.saturating_mul(2) {
-            self.quotas.clear();
-        }
+    pub(super) fn has_lapsed(&self, now: Duration) -> bool {
+        now.saturating_sub(self.reported_at) >= self.max_pause.saturating_mul(2)
     }
 }

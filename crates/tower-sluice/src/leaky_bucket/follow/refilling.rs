@@ -31,20 +31,28 @@ impl Refilling {
 
     pub(super) fn update(&mut self, report: Report) {
         let seconds = report.sent_at - self.last.sent_at;
-        let untouched = (self.last.remaining + self.refill * seconds).min(self.limit);
-        let used = untouched - report.since_last - report.remaining;
-        self.others.add(used, seconds, self.limit / self.refill / 4.0);
+        let expected = self.last.remaining + self.refill * seconds - report.since_last;
+        // A quota that has been full in between shows nothing of what we sent before that.
+        let most = (self.limit - report.since_last).max(report.remaining);
+        let mut used = expected.min(most) - report.remaining;
+        if report.remaining < RESERVE * self.limit / 2.0 {
+            // Here, what wasn't counted may have been refused.
+            used = used.max(0.0);
+        }
+        self.others.add(used, report.since_last, seconds, self.limit / self.refill / 4.0);
         self.adopt(report);
     }
 
     /// When `own` units may leave, after those `ahead`.
     pub(super) fn next_slot(&self, now: f64, ahead: f64, own: f64) -> f64 {
+        let [ahead, own] = [ahead, own].map(|units| units * self.others.counted_share());
         let needed = ahead + (own + RESERVE * self.limit).min(self.limit);
         now + (needed - self.left_at(now)).max(0.0) / self.our_refill()
     }
 
     pub(super) fn charge(&mut self, now: f64, units: f64) {
-        (self.left, self.counted_at) = (self.left_at(now) - units, now);
+        (self.left, self.counted_at) =
+            (self.left_at(now) - units * self.others.counted_share(), now);
     }
 
     fn our_refill(&self) -> f64 {
@@ -63,6 +71,7 @@ impl Refilling {
         let told = if report.reset > 0.0 { used / report.reset } else { usual };
         self.refill = if used < RESERVE * self.limit { told.max(usual) } else { told };
         self.last = report;
-        (self.left, self.counted_at) = (report.remaining - report.in_flight, report.sent_at);
+        let in_flight = report.in_flight * self.others.counted_share();
+        (self.left, self.counted_at) = (report.remaining - in_flight, report.sent_at);
     }
 }

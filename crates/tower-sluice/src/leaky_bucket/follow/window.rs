@@ -4,6 +4,9 @@ use super::{others::Others, report::Report};
 
 /// Resets are mostly given in whole seconds.
 const RESET_PRECISION: f64 = 1.0;
+/// The most that a reset is taken to be late: in seconds, and as a share of the window.
+const MAX_LAG: f64 = 5.0;
+const MAX_LAG_SHARE: f64 = 0.05;
 /// However much others use, we go at this share of the pace that would use it all.
 const LEAST_SHARE: f64 = 0.25;
 /// A release that is late by less than this, as timers are, doesn't delay the next one.
@@ -16,6 +19,8 @@ pub(super) struct Window {
     reset_at: f64,
     /// The longest time to a reset that was seen.
     length: f64,
+    /// How much later than announced the quota comes back: by rounding, skew or a sliding window.
+    lag: f64,
     /// When the reset was last taken to have come.
     renewed_at: f64,
     /// What was left at `counted_at`, less what we have sent since.
@@ -33,6 +38,7 @@ impl Window {
             others: Others::default(),
             reset_at: report.now + report.reset,
             length: 0.0,
+            lag: 0.0,
             renewed_at: f64::MIN,
             left: 0.0,
             counted_at: 0.0,
@@ -51,14 +57,27 @@ impl Window {
             // It tells of the window before.
             return;
         }
-        let reset_at = report.now + report.reset;
+        let is_still_low = report.limit.is_some_and(|limit| report.remaining < limit / 2.0);
+        if !self.is_confirmed()
+            && is_still_low
+            && report.sent_at < self.renewed_at + RESET_PRECISION
+        {
+            let most = (self.length * MAX_LAG_SHARE).clamp(RESET_PRECISION, MAX_LAG);
+            self.lag = (self.lag + RESET_PRECISION).min(most);
+        }
+        let reset_at = report.now + report.reset + self.lag;
         let is_same = !has_risen
-            && last.sent_at >= self.renewed_at
+            && self.is_confirmed()
             && reset_at - self.reset_at < RESET_PRECISION + report.flight();
         // With nothing left, what others want doesn't show.
         if is_same && report.remaining > 0.0 {
             let used = last.remaining - report.remaining - report.since_last;
-            self.others.add(used, report.sent_at - last.sent_at, self.length / 4.0);
+            self.others.add(
+                used,
+                report.since_last,
+                report.sent_at - last.sent_at,
+                self.length / 4.0,
+            );
         }
         // Rounding and the way back both make a reset look later than it is.
         let is_tighter = is_same && self.reset_at > report.now;
@@ -81,7 +100,8 @@ impl Window {
             let beyond = (ahead - left.max(0.0)).max(0.0);
             return self.reset_at + self.last.limit.map_or(0.0, |it| beyond * self.length / it);
         }
-        let head_start = (self.last.burst.min(self.left / 2.0) - own.max(1.0)).max(0.0);
+        let burst = if self.is_confirmed() { self.last.burst.min(self.left / 2.0) } else { 0.0 };
+        let head_start = (burst - own.max(1.0)).max(0.0);
         let units = ahead - head_start;
         let paced = self.start(now) + if units == 0.0 { 0.0 } else { units / self.rate };
         paced.min(self.reset_at)
@@ -91,6 +111,11 @@ impl Window {
         self.renew_if_due(now);
         self.left -= units;
         self.due = self.start(now) + units / self.rate;
+    }
+
+    /// Whether a response has told of the window that we take to be running.
+    fn is_confirmed(&self) -> bool {
+        self.last.sent_at >= self.renewed_at
     }
 
     fn start(&self, now: f64) -> f64 {
@@ -117,8 +142,8 @@ impl Window {
     /// Until a response tells of the next window, it is taken to be like this one. Otherwise the
     /// bucket would run at its full rate for a round trip.
     fn renew_if_due(&mut self, now: f64) {
-        let is_first = self.last.sent_at >= self.renewed_at;
-        if let Some(limit) = self.last.limit.filter(|_| now >= self.reset_at && is_first) {
+        if let Some(limit) = self.last.limit.filter(|_| now >= self.reset_at && self.is_confirmed())
+        {
             (self.left, self.counted_at, self.renewed_at) = (limit, now, now);
             self.reset_at = now + self.length;
             self.set_pace(now, 0.0);

@@ -1,10 +1,12 @@
 //! The schedule of one rate, with all that it can have: a burst, a strict window and refunds.
 
+use std::time::Duration;
+
 use super::{fine::Fine, pace::Pace, refunds::Refunds, window::Window};
 use crate::{
     admission::Demand,
     clock::Stamp,
-    cost::Cost,
+    cost::{Cost, Unit},
     leaky_bucket::{Rate, schedule::Correction},
 };
 
@@ -23,6 +25,8 @@ pub(super) struct Lane {
     pub(super) pace: Pace,
     /// So many units may run ahead of the pace. `None` is the same as 1, but for the allowance.
     burst: Option<u64>,
+    /// Not known for what was an even pace.
+    period: Option<Duration>,
     window: Option<Window>,
     refunds: Refunds,
 }
@@ -30,11 +34,16 @@ pub(super) struct Lane {
 impl Lane {
     pub(super) fn new(rate: Rate) -> Self {
         let window = rate.is_strict().then(|| Window::new(rate));
-        Self { burst: rate.own_burst(), window, ..Self::even(Pace::new(rate)) }
+        Self {
+            burst: rate.own_burst(),
+            period: Some(rate.period()),
+            window,
+            ..Self::even(Pace::new(rate))
+        }
     }
 
     pub(super) fn even(pace: Pace) -> Self {
-        Self { pace, burst: None, window: None, refunds: Refunds::default() }
+        Self { pace, burst: None, period: None, window: None, refunds: Refunds::default() }
     }
 
     /// Whether its pace is all there is to it.
@@ -69,7 +78,10 @@ impl Lane {
             self.pace.due = self.due_after(extra, at);
             self.refunds.on_extra_charge(extra);
         }
-        if let Some(window) = &mut self.window {
+        // These are mostly known beforehand, and a correction would only make them count for longer.
+        let was_known =
+            estimated == actual && matches!(self.pace.unit, Unit::Requests | Unit::Input);
+        if let Some(window) = self.window.as_mut().filter(|_| !was_known) {
             window.correct(at.now, correction.charged_at.map(Stamp::of), estimated, actual);
         }
         let floor = self.floor(at);
@@ -86,7 +98,7 @@ impl Lane {
         self.window
             .iter_mut()
             .for_each(|window| window.correct(at.now, Some(charged_at), units, 0));
-        self.pace.give_back(self.refunds.likely_price(units), self.floor(at));
+        self.pace.give_back(self.refunds.latest_price(units), self.floor(at));
     }
 
     pub(super) fn clear_debt(&mut self, at: Conditions) {
@@ -105,6 +117,15 @@ impl Lane {
 
     pub(super) fn is_idle(&self, now: Stamp) -> bool {
         self.pace.due.rounded_up() <= now && self.window.iter().all(|it| it.empty_at() <= now)
+    }
+
+    /// How unlike `other` it is, by period and then by pace. `None` if they count different things.
+    pub(super) fn distance_to(&self, other: &Self) -> Option<(u128, u128)> {
+        let ratio = |a: u128, b: u128| (a.max(b) << 16) / a.min(b);
+        let periods =
+            self.period.zip(other.period).map_or(0, |(a, b)| ratio(a.as_nanos(), b.as_nanos()));
+        (self.pace.unit == other.pace.unit)
+            .then(|| (periods, ratio(self.pace.slot.bits(), other.pace.slot.bits())))
     }
 
     /// Takes over what `old`, a lane of the same unit, has let through.

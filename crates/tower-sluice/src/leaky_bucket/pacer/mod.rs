@@ -33,11 +33,14 @@ enum Lanes {
 }
 
 impl Lanes {
-    fn new(rates: &[Rate]) -> Self {
-        let valid = rates.iter().filter(|rate| rate.validate().is_ok());
-        match *rates {
-            [rate] if rate.validate().is_ok() => Self::single(Lane::new(rate)),
-            _ => Self::Full(valid.map(|&rate| Lane::new(rate)).collect()),
+    fn of(rates: &[Rate]) -> Vec<Lane> {
+        rates.iter().filter(|rate| rate.validate().is_ok()).map(|&rate| Lane::new(rate)).collect()
+    }
+
+    fn new(lanes: Vec<Lane>) -> Self {
+        match <[Lane; 1]>::try_from(lanes) {
+            Ok([lane]) => Self::single(lane),
+            Err(lanes) => Self::Full(lanes.into()),
         }
     }
 
@@ -83,7 +86,7 @@ impl Pacer {
 
     pub(super) fn unchecked(rates: &[Rate], allowance: Duration) -> Self {
         Self {
-            lanes: Lanes::new(rates),
+            lanes: Lanes::new(Lanes::of(rates)),
             paused_until: Stamp::default(),
             allowance_nanos: allowance.min(Duration::from_secs(4)).as_nanos() as u32,
             has_waiters: false,
@@ -93,12 +96,6 @@ impl Pacer {
 
     pub(super) fn paused_until(&self) -> Duration {
         self.paused_until.time()
-    }
-
-    /// Forgets all that has left. A pause stays.
-    pub(super) fn clear_debt(&mut self, now: Duration) {
-        let at = self.at(now);
-        self.lanes.for_each(|lane| lane.clear_debt(at));
     }
 
     /// Takes over what `other`, a pacer of the same rates, has let through.
@@ -122,6 +119,12 @@ fn latest_slot(lanes: &[Lane], at: Conditions, ahead: Demand, cost: Cost) -> Opt
 #[inline(never)]
 fn charge_all(lanes: &mut [Lane], at: Conditions, cost: Cost) {
     lanes.iter_mut().for_each(|lane| lane.charge(at, cost));
+}
+
+/// The distance of the closest pair, and its places.
+fn most_alike(new: &[Lane], old: &[Lane]) -> Option<((u128, u128), usize, usize)> {
+    let pairs = (0..new.len()).flat_map(|to| (0..old.len()).map(move |from| (to, from)));
+    pairs.filter_map(|(to, from)| Some((new[to].distance_to(&old[from])?, to, from))).min()
 }
 
 impl Schedule for Pacer {
@@ -174,21 +177,28 @@ impl Schedule for Pacer {
         self.lanes.for_each(|lane| lane.refund(at, cost, Stamp::of(charged_at)));
     }
 
+    fn clear_debt(&mut self, now: Duration, _most_owed: u64) {
+        let at = self.at(now);
+        self.lanes.for_each(|lane| lane.clear_debt(at));
+    }
+
     /// What is left of the running slots is stretched or shrunk to the new rate.
     fn set_rates(&mut self, now: Duration, rates: &[Rate]) {
         let at = self.at(now);
-        let mut old = mem::replace(&mut self.lanes, Lanes::new(rates)).into_vec();
-        self.lanes.for_each(|lane| {
-            let Pace { unit, slot, .. } = lane.pace;
-            let same_unit = old.iter().enumerate().filter(|(_, old)| old.pace.unit == unit);
-            match same_unit.min_by_key(|(_, old)| old.pace.slot != slot) {
-                Some((index, _)) => lane.continue_from(old.remove(index), at),
-                None => lane.pace.due = Fine::of(at.now),
-            }
-            if at.paused_until > at.now {
-                lane.pause(at.paused_until);
-            }
-        });
+        let mut old = mem::replace(&mut self.lanes, Lanes::new(Vec::new())).into_vec();
+        let (mut new, mut done) = (Lanes::of(rates), Vec::new());
+        // The most alike first, so that a rate that stays keeps its own count.
+        while let Some((_, to, from)) = most_alike(&new, &old) {
+            let mut lane = new.swap_remove(to);
+            lane.continue_from(old.swap_remove(from), at);
+            done.push(lane);
+        }
+        new.iter_mut().for_each(|lane| lane.pace.due = Fine::of(at.now));
+        done.append(&mut new);
+        if at.paused_until > at.now {
+            done.iter_mut().for_each(|lane| lane.pause(at.paused_until));
+        }
+        self.lanes = Lanes::new(done);
     }
 
     fn pause(&mut self, until: Duration) {

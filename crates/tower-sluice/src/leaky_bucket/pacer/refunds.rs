@@ -10,6 +10,8 @@ const MEMORY_IN_REQUESTS: f64 = 4.0;
 const MAX_WEIGHT: f64 = 0.5;
 /// The credit is at most this many usual estimates: enough to even out when answers come.
 const MAX_CREDIT_IN_REQUESTS: f64 = 16.0;
+/// Refunds that have yet to come count for this much at most, or a whole queue could seem to be due.
+const MAX_HOPED_SHARE: f64 = 0.95;
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Refunds {
@@ -28,7 +30,13 @@ impl Refunds {
 
     /// What requests with these estimates are likely to pay.
     pub(super) fn likely_price(&self, units: u64) -> u64 {
-        units - self.usual_refund(units)
+        let hoped_for = self.credit.max((units as f64 * MAX_HOPED_SHARE) as u64);
+        units - self.usual_refund(units).min(hoped_for)
+    }
+
+    /// What the latest request has paid, if its estimate was `units`.
+    pub(super) fn latest_price(&self, units: u64) -> u64 {
+        units.saturating_sub(self.running.map_or(0, |(_, discount)| discount))
     }
 
     /// What a request that leaves now pays.
