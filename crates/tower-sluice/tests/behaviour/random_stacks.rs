@@ -1,5 +1,5 @@
 //! Keys, costs, deadlines, permits, idle ready clones and a changing limit, in random scripts, with
-//! all of them sharing the same three limiters.
+//! all of them sharing the same four limiters.
 
 use std::{
     sync::{
@@ -22,6 +22,7 @@ use crate::{bucket::bucket, concurrency::steered_by, support::*};
 
 const KEYS: u64 = 4;
 const KEY_RATE: u64 = 40;
+const GROUP_RATE: u64 = 80;
 const OVERALL_RATE: u64 = 100;
 const MAX_WAIT: Duration = ms(800);
 const ALLOWANCE: Duration = ms(3);
@@ -88,8 +89,8 @@ proptest! {
     #![proptest_config(seeded())]
 
     #[test]
-    fn every_limit_of_a_stack_holds_and_every_request_ends(script in steps(), max_keys in 1..6usize, is_fair: bool) {
-        on_paused_time(play(script, max_keys, is_fair));
+    fn every_limit_of_a_stack_holds_and_every_request_ends(script in steps(), max_keys in 1..6usize, is_fair: bool, groups in 1..4u64) {
+        on_paused_time(play(script, max_keys, is_fair, groups));
     }
 }
 
@@ -103,7 +104,7 @@ fn assert_paced(calls: impl Iterator<Item = (Duration, u64)>, per_second: u64) {
     }
 }
 
-async fn play(script: Vec<Step>, max_keys: usize, is_fair: bool) {
+async fn play(script: Vec<Step>, max_keys: usize, is_fair: bool, groups: u64) {
     let start = Instant::now();
     let [wanted, limit_now, in_flight] = [1, 1, 0].map(|it| Arc::new(AtomicUsize::new(it)));
     let shared = (wanted.clone(), limit_now.clone());
@@ -123,7 +124,11 @@ async fn play(script: Vec<Step>, max_keys: usize, is_fair: bool) {
         false => per_key,
     };
     let overall = bucket(OVERALL_RATE).max_wait(HOUR).build().unwrap();
-    let stack = per_key.build().unwrap().and(overall.clone()).and(limit.clone());
+    // A second limit per key, whose keys cut across those of the first.
+    let group = move |number: &u64| Job::of(*number).rtt_ms / 2 % groups;
+    let per_key = per_key.build().unwrap();
+    let per_group = bucket(GROUP_RATE).burst(2).max_wait(HOUR).key(group).build().unwrap();
+    let stack = per_key.and(per_group).and(overall.clone()).and(limit.clone());
 
     let backends = [(); 3].map(|()| Backend::new(|call| (ms(Job::of(call.request).rtt_ms), true)));
     let watched = backends.clone().map(|backend| {

@@ -284,7 +284,7 @@ impl<P: Policy> WaitQueue<P> {
         let (was_woken, state) = (node.woken_in.take().is_some(), node.state);
         turns.wakeups.discard(node.waker.take());
         if state == State::Blocked && downstream != Downstream::Pending {
-            turns.waiters.return_in_order(*id);
+            turns.waiters.unblock(*id, downstream);
         } else if was_woken && state == State::Returned && turns.waiters.next() == Some(*id) {
             turns.overtaking.on_late_answer(*id);
         }

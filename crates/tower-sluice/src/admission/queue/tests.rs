@@ -238,6 +238,16 @@ fn a_blocked_route_keeps_its_turn_alone_and_gives_way_to_another_without_losing_
 }
 
 #[test]
+fn in_a_keys_queue_a_blocked_waiter_that_is_ready_takes_the_turn_at_once() {
+    let routes = [1, 2].map(|later| ONE.after_key(std::iter::once(later)));
+    let mut rig = Rig::new(9).with(&routes);
+    assert_eq!(rig.set_free(1), [0]);
+    assert_eq!((rig.poll(0, Downstream::Pending), rig.woken()), (Verdict::Wait, vec![1]));
+    assert_eq!(rig.poll(0, Downstream::Ready), Verdict::Admit);
+    assert_eq!(rig.poll(1, Downstream::Ready), Verdict::Wait);
+}
+
+#[test]
 fn a_priority_changes_who_is_next_and_not_who_expires() {
     let mut rig = Rig::new(9).with(&[ONE]);
     rig.run_until(ms(100));

@@ -187,6 +187,18 @@ impl Waiters {
         self.returned.push_back(id, &mut self.links);
     }
 
+    /// A blocked waiter wants a turn again. In a key's queue, one that has its later turns gives
+    /// them up unless it can go at once. So it takes the turn from any other: if it waited behind
+    /// that one, they could hand their later turns to each other without end.
+    pub(super) fn unblock(&mut self, id: WaiterId, downstream: Downstream) {
+        if downstream == Downstream::Ready && self[id].route.is_after_key() {
+            self.set_downstream(id, downstream);
+            self.put_before_offered(id);
+        } else {
+            self.return_in_order(id);
+        }
+    }
+
     /// Notes what a waiter that goes on waiting has heard from its route.
     #[inline]
     pub(super) fn set_downstream(&mut self, id: WaiterId, downstream: Downstream) {
