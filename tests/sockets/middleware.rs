@@ -82,3 +82,19 @@ async fn a_stack_reads_keys_and_holds_bodies_and_its_refusal_is_found_and_not_re
         assert!(!error.to_string().contains("retries"), "{error}");
     }
 }
+
+#[tokio::test]
+async fn a_status_that_is_wrapped_in_a_middleware_error_counts_as_with_plain_reqwest() {
+    let server =
+        serve(Router::new().route("/busy", routing::get(StatusCode::SERVICE_UNAVAILABLE))).await;
+    let outcomes = Outcomes::default();
+    let (limit, client) = (outcomes.builder().http().build().unwrap(), client().build());
+    for path in ["missing", "busy"] {
+        let call = async {
+            let response = client.get(format!("http://{server}/{path}")).send().await?;
+            Ok::<_, reqwest_middleware::Error>(response.error_for_status()?)
+        };
+        limit.acquire().run(call).await.unwrap().unwrap_err();
+    }
+    assert_eq!(outcomes.take(), [Outcome::Ignore, Outcome::OVERLOAD].map(Some));
+}
