@@ -12,6 +12,12 @@ pub(crate) const LONGEST_SPAN: Duration = Duration::from_secs(100 * 365 * 86_400
 /// A time that never comes.
 pub(crate) const NEVER: Duration = Duration::MAX;
 
+/// So many seconds, or [`NEVER`] if that is more than a `Duration` holds. It must not be negative.
+#[inline]
+pub(crate) fn seconds(seconds: f64) -> Duration {
+    Duration::try_from_secs_f64(seconds).unwrap_or(NEVER)
+}
+
 /// The wall time at `build()`, from the Unix epoch: the user's, or else the system's.
 pub(crate) fn wall_origin(wall_time: Option<SystemTime>) -> Result<Duration, InvalidSetting> {
     let time = wall_time.unwrap_or_else(SystemTime::now);

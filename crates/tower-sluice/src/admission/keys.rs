@@ -42,6 +42,15 @@ pub(crate) struct Limiters<L: Limit> {
     pub(crate) serial: u64,
 }
 
+/// What a new key does when the table has no room.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum IfFull {
+    /// It uses a limiter of the overflow.
+    Share,
+    /// It gets its own all the same.
+    Exceed,
+}
+
 struct Keys<L: Limit> {
     table: KeyTable<Limiter<L>>,
     /// Held while a key that is not in the table is given a limiter.
@@ -96,13 +105,15 @@ impl<L: Limit> Limiters<L> {
         let keys = self.keys();
         match keys.table.touch(key, now) {
             Some(limiter) => LimiterRef::own(limiter),
-            None => self.for_new_key(keys, key, now, self.key_settings.max_keys),
+            None => self.for_new_key(keys, key, now, IfFull::Share),
         }
     }
 
     /// A limiter that `key` shares with no other, even if the table is full.
     pub(crate) fn own_limiter(&self, key: impl Display) -> LimiterRef<L> {
-        with_key(key, |key| self.for_new_key(self.keys(), key, self.main.clock().now(), usize::MAX))
+        with_key(key, |key| {
+            self.for_new_key(self.keys(), key, self.main.clock().now(), IfFull::Exceed)
+        })
     }
 
     #[inline]
@@ -181,7 +192,7 @@ impl<L: Limit> Limiters<L> {
         keys: &Keys<L>,
         key: &str,
         now: Duration,
-        max_keys: usize,
+        if_full: IfFull,
     ) -> LimiterRef<L> {
         let (hash, chosen) = (keys.table.hash(key), self.shared.choose(key));
         let mut place = self.overflow_place(key, hash, chosen.as_ref());
@@ -203,10 +214,14 @@ impl<L: Limit> Limiters<L> {
         let shared = limiters.get(&place);
         // While the key has requests in the overflow, a limiter of its own would double its limit.
         if let (Some(shared), Some(guest)) = (shared, guests.get(&hash).and_then(Weak::upgrade))
-            && max_keys < usize::MAX
+            && if_full == IfFull::Share
         {
             return LimiterRef::guest(shared.clone(), guest);
         }
+        let max_keys = match if_full {
+            IfFull::Share => self.key_settings.max_keys,
+            IfFull::Exceed => usize::MAX,
+        };
         let own = keys
             .table
             .get_or_insert_within(max_keys, key, now, || self.new_limiter(key, chosen, shared));

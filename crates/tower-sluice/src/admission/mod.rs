@@ -43,7 +43,8 @@
 //! # Lock order
 //!
 //! 1. A layer's overflow, then its key table's rotation, then one of the table's shards.
-//! 2. A limiter. Only a stack holds several, in the order that `chain` gives.
+//! 2. A limiter. Only a stack holds several, in the order that `chain` gives. A new key's is
+//!    also locked under that of its overflow, before anyone else can reach it.
 //! 3. A layer's latest settings, its subscribers, or its tenants' weights or metrics.
 //!
 //! Tasks are woken, their wakers dropped and timers set only after the locks are released.

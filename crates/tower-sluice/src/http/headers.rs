@@ -1,6 +1,6 @@
 //! Reading numbers and times from response headers.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use http::{HeaderMap, header::DATE};
 
@@ -13,10 +13,6 @@ pub(super) fn text<'a>(headers: &'a HeaderMap, name: &str) -> Option<&'a str> {
 pub(super) fn number(text: &str) -> Option<f64> {
     let text = text.trim();
     text.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.').then(|| text.parse().ok())?
-}
-
-pub(super) fn seconds(seconds: f64) -> Duration {
-    Duration::try_from_secs_f64(seconds).unwrap_or(Duration::MAX)
 }
 
 /// The time on the server's own clock if it tells us that, so that skew doesn't matter.

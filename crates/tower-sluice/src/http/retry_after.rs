@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use http::{HeaderMap, header::RETRY_AFTER};
 
-use super::headers::{number, seconds, server_time};
+use super::headers::{number, server_time};
+use crate::clock::seconds;
 
 const IN_MILLISECONDS: [&str; 2] = ["retry-after-ms", "x-ms-retry-after-ms"];
 

@@ -22,7 +22,7 @@ pub struct Correction {
 
 impl Correction {
     /// For a request of which it isn't known when it left.
-    pub fn new(estimated: Cost, actual: Cost) -> Self {
+    pub(super) fn new(estimated: Cost, actual: Cost) -> Self {
         Self { estimated, actual, charged_at: None }
     }
 }

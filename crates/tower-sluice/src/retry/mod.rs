@@ -29,7 +29,7 @@ use tower::retry::Policy;
 use self::budget::Budget;
 #[cfg(feature = "http")]
 pub use self::idempotent::Idempotent;
-use crate::{Classify, Outcome, classify::judge, macros::debug_fields};
+use crate::{Classify, Outcome, classify::judge, clock::seconds, macros::debug_fields};
 
 /// A wait is up to this share longer than the backend asked for, so that callers don't return as one.
 const RETRY_AFTER_JITTER: f64 = 0.1;
@@ -100,9 +100,7 @@ impl<C, R> RetryPolicy<C, R> {
     }
 
     fn delay(&self, asked: Duration) -> Duration {
-        let scaled = |delay: Duration, by: f64| {
-            Duration::try_from_secs_f64(delay.as_secs_f64() * by).unwrap_or(Duration::MAX)
-        };
+        let scaled = |delay: Duration, by: f64| seconds(delay.as_secs_f64() * by);
         let doubled = self.first_backoff.saturating_mul(2_u32.saturating_pow(self.attempts - 1));
         let backoff = scaled(doubled.min(self.max_backoff), 1.0 - fastrand::f64() / 2.0);
         backoff.max(scaled(asked, 1.0 + RETRY_AFTER_JITTER * fastrand::f64()))

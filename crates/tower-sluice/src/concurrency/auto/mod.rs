@@ -26,7 +26,7 @@ use self::{
     stall::Stall,
 };
 use super::{Algorithm, Control, Reason, Round, Sample};
-use crate::{InvalidSetting, Outcome, error::require};
+use crate::{InvalidSetting, Outcome, clock::seconds, error::require};
 
 /// A time or a span. Those here are statistics: they are squared, divided and averaged.
 type Seconds = f64;
@@ -210,7 +210,7 @@ impl Auto {
 
         let half_ends_in = self.capacity.half_ends_at().map_or(f64::MAX, |end| end - wall_time);
         let delay = half_ends_in.min(self.stall.next_check() - now).max(0.0);
-        control.set_timer(Duration::try_from_secs_f64(delay).unwrap_or(Duration::MAX));
+        control.set_timer(seconds(delay));
     }
 
     fn on_reading(&mut self, reading: Reading, control: &mut Control) {

@@ -6,7 +6,8 @@ use http::HeaderMap;
 
 use crate::{
     Quota, Unit,
-    http::headers::{number, seconds, server_time, text},
+    clock::seconds,
+    http::headers::{number, server_time, text},
 };
 
 /// A reset above this is a time since the epoch. As a delay, it would be over 31 years.

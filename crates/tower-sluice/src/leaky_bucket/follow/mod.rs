@@ -12,6 +12,7 @@ use std::{collections::VecDeque, mem, time::Duration};
 use self::{refilling::Refilling, report::Report, window::Window};
 use crate::{
     admission::Demand,
+    clock,
     cost::{Cost, Unit},
     quota::Quota,
 };
@@ -119,8 +120,7 @@ impl Follower {
                 Model::Refilling(refilling) => refilling.next_slot(seconds, ahead, own),
             }
         });
-        let wait = slots.fold(seconds, f64::max) - seconds;
-        let wait = Duration::try_from_secs_f64(wait).unwrap_or(Duration::MAX);
+        let wait = clock::seconds(slots.fold(seconds, f64::max) - seconds);
         // Whatever the provider has said, a request goes each `max_pause` to ask again.
         let count = u32::try_from(ahead.requests.saturating_add(1)).unwrap_or(u32::MAX);
         let latest = self.active_at.saturating_add(self.max_pause.saturating_mul(count));

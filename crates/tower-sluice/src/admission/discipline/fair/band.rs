@@ -32,6 +32,10 @@ fn units(cost: u64) -> u128 {
     cost.max(1).into()
 }
 
+fn units_of(entry: Entry) -> u128 {
+    units(entry.class.share_of(entry.cost))
+}
+
 #[derive(Debug)]
 struct Line {
     /// The oldest first.
@@ -80,7 +84,7 @@ impl Band {
         self.change_line(id, |line| {
             line.waiters.push_back(entry.id, links);
             line.demand = line.demand + Demand::of(entry.cost);
-            line.units += units(entry.class.share_of(entry.cost));
+            line.units += units_of(entry);
             line.weight = entry.class.weight;
             line.is_standing = standing_since.is_some_and(|since| line.since <= since);
         });
@@ -99,13 +103,11 @@ impl Band {
         self.change_line(id, |line| {
             line.waiters.remove(entry.id, links);
             line.demand = line.demand - Demand::of(entry.cost);
-            line.units -= units(entry.class.share_of(entry.cost));
+            line.units -= units_of(entry);
         });
         let line = &mut self.lines[id.index()];
         if exit == Exit::Turn {
-            line.start = line
-                .start
-                .saturating_add(line.weight.time_for(units(entry.class.share_of(entry.cost))));
+            line.start = line.start.saturating_add(line.weight.time_for(units_of(entry)));
             if was_next {
                 self.clock = self.clock.max(line.finish);
             }
@@ -118,10 +120,10 @@ impl Band {
         }
     }
 
-    pub(super) fn take_back_turn(&mut self, Entry { class, cost, .. }: Entry) {
-        let Some(id) = self.find(class) else { return };
+    pub(super) fn take_back_turn(&mut self, entry: Entry) {
+        let Some(id) = self.find(entry.class) else { return };
         let line = &mut self.lines[id.index()];
-        let time = line.weight.time_for(units(class.share_of(cost))).min(line.start);
+        let time = line.weight.time_for(units_of(entry)).min(line.start);
         line.start -= time;
         let finish = line.finish.saturating_sub(time);
         self.unschedule(id);
@@ -184,7 +186,8 @@ impl Band {
         self.backlogs.update(before, line.backlog());
     }
 
-    fn open_line(&mut self, Entry { class, cost, since, .. }: Entry) -> LineId {
+    fn open_line(&mut self, entry: Entry) -> LineId {
+        let Entry { class, since, .. } = entry;
         let id = LineId::new(self.lines.insert(Line {
             waiters: List::default(),
             demand: Demand::NONE,
@@ -197,10 +200,7 @@ impl Band {
         }));
         let hash = class.tenant_hash();
         self.by_tenant.insert_unique(hash, (hash, id), |&(hash, _)| hash);
-        self.schedule(
-            id,
-            self.clock.saturating_add(class.weight.time_for(units(class.share_of(cost)))),
-        );
+        self.schedule(id, self.clock.saturating_add(class.weight.time_for(units_of(entry))));
         id
     }
 
