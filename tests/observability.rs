@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use tower::{BoxError, Layer, ServiceBuilder, ServiceExt, service_fn};
 use tower_sluice::{
     AdaptiveConcurrencyLimitLayer, LeakyBucketLayer, WarmupRoutingLayer, concurrency::Fixed,
+    warmup::Stage,
 };
 use tower_sluice_redis::Fleet;
 
@@ -48,6 +49,9 @@ async fn the_metrics_page_lists_exactly_what_a_recorder_sees() -> Result<(), Box
         .layer(WarmupRoutingLayer::builder().dedicated(backend).build()?)
         .service(backend);
     client.oneshot(()).await?;
+
+    let keyed = WarmupRoutingLayer::builder().key(|(): &()| "a").overall_cap(Stage::per_day(9));
+    keyed.dedicated(backend).build()?.layer(backend).oneshot(()).await?;
 
     // The metrics of exemptions, dry runs and classes appear when they are first needed.
     let hour = Duration::from_secs(3_600);

@@ -1,11 +1,15 @@
 //! The one connection, and running scripts on it.
 
-use std::{sync::Arc, time::Duration};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use redis::{
     AsyncConnectionConfig, Client, Cmd, ErrorKind, FromRedisValue, RedisError, RedisResult,
-    ServerErrorKind, ToRedisArgs, aio::MultiplexedConnection, cluster::ClusterClient,
+    ServerErrorKind, ToRedisArgs,
+    aio::MultiplexedConnection,
+    cluster::ClusterClient,
     cluster_async::ClusterConnection,
+    cluster_routing::{MultipleNodeRoutingInfo, RoutingInfo, SingleNodeRoutingInfo},
+    from_redis_value,
 };
 use tokio::{
     sync::Mutex,
@@ -16,6 +20,9 @@ use crate::telemetry;
 
 /// After a failure to connect, calls fail at once for this long, however many there are.
 const RECONNECT_DELAY: Duration = Duration::from_millis(200);
+
+/// How many of Redis's keys one step of a scan looks at.
+const SCAN_STEP: usize = 1_000;
 
 pub(crate) enum Target {
     Single(Box<Client>),
@@ -35,7 +42,20 @@ impl Link {
             Self::Cluster(link) => command.query_async(link).await,
         }
     }
+
+    /// In a cluster, sends `command` to the node at `address`.
+    async fn query_at<T: FromRedisValue>(&mut self, address: &str, command: Cmd) -> RedisResult<T> {
+        let Self::Cluster(link) = self else { return self.query(&command).await };
+        let node = address.rsplit_once(':').and_then(|(host, port)| {
+            Some(SingleNodeRoutingInfo::ByAddress { host: host.into(), port: port.parse().ok()? })
+        });
+        let node = node.ok_or((ErrorKind::Client, "a node's address has no port"))?;
+        Ok(from_redis_value(link.route_command(command, RoutingInfo::SingleNode(node)).await?)?)
+    }
 }
+
+/// The cursor to go on from, or 0 at the end, and the keys that one step of a scan found.
+type Page = (u64, Vec<String>);
 
 pub(crate) struct Script {
     source: &'static str,
@@ -73,20 +93,62 @@ impl Connection {
         key: &str,
         args: impl ToRedisArgs,
     ) -> Result<T, String> {
-        let mut suspect = None;
-        let call = async {
-            let (mut link, made_at) = self.link().await?;
-            suspect = Some(made_at);
+        self.call(|mut link| async move {
             let command = |name, script: &str| {
                 std::mem::take(redis::cmd(name).arg(script).arg(1).arg(key).arg(&args))
             };
-            let result = match link.query(&command("EVALSHA", &script.hash)).await {
+            match link.query(&command("EVALSHA", &script.hash)).await {
                 // After a restart or SCRIPT FLUSH. EVAL loads it again, on just the node that has the key.
                 Err(error) if error.kind() == ErrorKind::Server(ServerErrorKind::NoScript) => {
                     link.query(&command("EVAL", script.source)).await
                 }
                 result => result,
+            }
+        })
+        .await
+    }
+
+    /// The keys that match `pattern`, on every shard. A key may come twice.
+    pub(crate) async fn scan(self: &Arc<Self>, pattern: &str) -> Result<Vec<String>, String> {
+        let step = |cursor: u64| {
+            let mut command = redis::cmd("SCAN");
+            command.arg(cursor).arg("MATCH").arg(pattern).arg("COUNT").arg(SCAN_STEP);
+            command
+        };
+        let first_pages = self.call(|mut link| async move {
+            let Link::Cluster(cluster) = &mut link else {
+                return Ok(HashMap::from([(String::new(), link.query(&step(0)).await?)]));
             };
+            let shards = RoutingInfo::MultiNode((MultipleNodeRoutingInfo::AllMasters, None));
+            Ok(from_redis_value::<HashMap<String, Page>>(
+                cluster.route_command(step(0), shards).await?,
+            )?)
+        });
+        let mut keys = Vec::new();
+        for (address, (mut cursor, found)) in first_pages.await? {
+            keys.extend(found);
+            while cursor != 0 {
+                let (command, address) = (step(cursor), &address);
+                let page =
+                    self.call(|mut link| async move { link.query_at(address, command).await });
+                let (next, found): Page = page.await?;
+                cursor = next;
+                keys.extend(found);
+            }
+        }
+        Ok(keys)
+    }
+
+    /// Makes one call within the timeout, and drops the connection if that is to blame for an error.
+    async fn call<T, F: Future<Output = RedisResult<T>>>(
+        self: &Arc<Self>,
+        send: impl FnOnce(Link) -> F,
+    ) -> Result<T, String> {
+        let mut suspect = None;
+        let call = async {
+            let (link, made_at) = self.link().await?;
+            suspect = Some(made_at);
+            let result = send(link).await;
             // After a failover the old server answers READONLY. Its other errors are about the call.
             suspect.take_if(|_| {
                 let kind = result.as_ref().err().map(RedisError::kind);

@@ -1,16 +1,19 @@
 //! Warm-ups in Redis.
 
 use std::{
-    sync::LazyLock,
+    sync::{Arc, LazyLock},
     time::{Duration, SystemTime},
 };
 
+use percent_encoding::percent_decode_str;
 use tower_sluice::warmup::store::{Loaded, Record, Store, StoreError, StoreFuture, StoreKey};
 
 use crate::{Fleet, connection::Script};
 
 static LOAD: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("load.lua")));
 static SWAP: LazyLock<Script> = LazyLock::new(|| Script::new(include_str!("swap.lua")));
+static REMOVE: LazyLock<Script> =
+    LazyLock::new(|| Script::new("return redis.call('DEL', KEYS[1])"));
 
 /// Shares warm-ups between processes. From [`Fleet::store`]; cheap to clone.
 ///
@@ -60,5 +63,30 @@ impl Store for FleetStore {
 
     fn is_multi_process(&self) -> bool {
         true
+    }
+
+    fn list_keys<'a>(&'a self, name: &'a str) -> StoreFuture<'a, Vec<String>> {
+        Box::pin(async move {
+            let start = self.key(StoreKey::new(name, Some("")));
+            // The user's prefix may have characters that mean something in a pattern.
+            let literal = start.replace(['*', '?', '[', ']', '\\'], "?");
+            let found = self.fleet.connection.scan(&format!("{literal}*")).await;
+            let found = found.map_err(StoreError::new)?;
+            let decode = |key: &String| {
+                Some(percent_decode_str(key.strip_prefix(&start)?).decode_utf8_lossy().into_owned())
+            };
+            Ok(found.iter().filter_map(decode).collect())
+        })
+    }
+
+    fn remove_record<'a>(&'a self, key: StoreKey<'a>) -> StoreFuture<'a, bool> {
+        Box::pin(async move {
+            let key = self.key(key);
+            self.fleet.connection.run(&REMOVE, &key, None::<u8>).await.map_err(StoreError::new)
+        })
+    }
+
+    fn instance_id(&self) -> usize {
+        Arc::as_ptr(&self.fleet.connection).addr()
     }
 }

@@ -28,6 +28,15 @@ pub enum Priority {
     Critical,
 }
 
+/// Writes a table that is indexed by priority as a map from their names.
+#[cfg(feature = "serde")]
+pub(crate) fn by_priority<S: serde::Serializer>(
+    counts: &[usize; Priority::ALL.len()],
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(Priority::ALL.map(Priority::as_str).into_iter().zip(counts))
+}
+
 impl Priority {
     /// In the order of the discriminants, which index tables.
     pub(crate) const ALL: [Self; 4] = [Self::Low, Self::Normal, Self::High, Self::Critical];

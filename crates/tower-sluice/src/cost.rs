@@ -57,6 +57,7 @@ impl From<u64> for Cost {
 
 /// What a rate or a quota counts.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum Unit {
     /// Requests, whatever they cost.

@@ -172,6 +172,16 @@ impl<T: Keyed> KeyTable<T> {
         })
     }
 
+    /// Removes `value`, if it is still its key's state.
+    pub(crate) fn remove(&self, value: &Arc<T>) {
+        let (rotation, hash) = (&mut *self.rotation.lock(), self.hash(value.key()));
+        if let Ok(found) = self.shard(hash).find_entry(hash, |it| Arc::ptr_eq(&it.value, value)) {
+            found.remove();
+            let position = rotation.iter().position(|&other| other == hash);
+            position.and_then(|position| rotation.remove(position));
+        }
+    }
+
     #[inline]
     fn shard(&self, hash: u64) -> MutexGuard<'_, HashTable<Entry<T>>> {
         // A shard's table uses the lowest and the highest bits.

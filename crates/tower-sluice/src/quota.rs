@@ -7,6 +7,7 @@ use crate::cost::Unit;
 /// One quota, as a response announces it. A [classifier](crate::Classify::quotas) finds these, and
 /// a bucket follows them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Quota {
     /// What it counts.

@@ -35,6 +35,10 @@ impl Identity {
         self.labels.iter().map(|label| (label.key(), label.value())).collect()
     }
 
+    pub(crate) fn label(&self, key: &str) -> Option<&str> {
+        self.labels.iter().find(|label| label.key() == key).map(Label::value)
+    }
+
     pub(crate) fn with(&self, key: &str, value: impl Into<String>) -> Self {
         let mut identity = self.clone();
         identity.set_label(key.into(), value.into());

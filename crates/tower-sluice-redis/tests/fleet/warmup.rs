@@ -306,9 +306,9 @@ async fn version_1_of_the_record_opens_and_a_newer_or_corrupt_one_is_left_alone(
     let (redis, fixture) =
         (Redis::start().await, include_str!("../fixtures/record-v1.json").trim());
     let id = serde_json::from_str::<serde_json::Value>(fixture).unwrap()["state"]["id"].clone();
-    let newer = fixture.replacen("\"version\":1", "\"version\":2", 1);
+    let newer = fixture.replacen("\"version\":1", "\"version\":3", 1);
     for (record, problem) in
-        [(newer.as_str(), "format version 2"), (&fixture[..99], "sluice:v1:warmup:default")]
+        [(newer.as_str(), "format version 3"), (&fixture[..99], "sluice:v1:warmup:default")]
     {
         redis.command::<()>(&format!("HSET sluice:v1:warmup:default id {id} record {record}"));
         let message =

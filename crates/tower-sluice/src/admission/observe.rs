@@ -10,6 +10,7 @@ use crate::{clock::NEVER, error::RejectReason};
 
 /// What a limit would have done with the requests that it has let through while it only observed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Observation {
     /// How many it would have sent at once.

@@ -4,6 +4,7 @@ use std::{fmt, time::Duration};
 
 /// The observation behind a limit. Its `Display` is a plain sentence, for logs and status pages.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize), serde(rename_all = "snake_case"))]
 #[non_exhaustive]
 pub enum Evidence {
     /// More requests in flight made each of them slower.
@@ -36,6 +37,7 @@ pub enum Evidence {
 
 /// The mean RTT at one level of concurrency.
 #[derive(Clone, Copy, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Observation {
     /// The mean number of requests in flight.

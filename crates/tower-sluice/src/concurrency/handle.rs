@@ -21,6 +21,7 @@ debug_fields!(Handle {});
 
 /// The state of an adaptive limit at one moment.
 #[derive(Clone, Debug, PartialEq)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
 pub struct Snapshot {
     /// How many requests may be in flight.
@@ -44,6 +45,7 @@ pub struct Snapshot {
     pub adaptive_lifo: bool,
     /// What the limit would have done since it began to only observe. `None` while it is enforced.
     pub observed: Option<Observation>,
+    #[cfg_attr(feature = "serde", serde(serialize_with = "crate::class::by_priority"))]
     waiting_by_priority: [usize; Priority::ALL.len()],
 }
 

@@ -49,6 +49,14 @@ pub enum Reason {
     TargetRtt,
 }
 
+/// As its label in metrics.
+#[cfg(feature = "serde")]
+impl serde::Serialize for Reason {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(self.as_str())
+    }
+}
+
 impl Reason {
     pub(super) const BUILT_IN: [Self; 11] = [
         Self::Initial,

@@ -21,8 +21,9 @@ use crate::{
 #[derive(Clone, Debug, PartialEq)]
 struct Preset(Plan);
 
-words!(Preset, "default, sendgrid, sparkpost or mailtrap", {
+words!(Preset, "default, one_hour, sendgrid, sparkpost or mailtrap", {
     "default" => Self(Plan::default()),
+    "one_hour" => Self(Plan::one_hour()),
     "sendgrid" => Self(Plan::sendgrid()),
     "sparkpost" => Self(Plan::sparkpost()),
     "mailtrap" => Self(Plan::mailtrap()),
@@ -36,6 +37,7 @@ words!(Ending, "all_dedicated or keep_last_cap", {
 
 table! {
     struct StageTable {
+        percent: f64,
         per_hour: u64,
         per_day: u64,
         caps: Vec<Rate>,
@@ -43,25 +45,28 @@ table! {
     }
 }
 
-fn stage_of(caps: impl IntoIterator<Item = Rate>) -> Option<Stage> {
-    Stage::of(caps.into_iter().map(|cap| (cap.quota(), cap.period())))
+fn stage_of(percent: Option<f64>, caps: impl IntoIterator<Item = Rate>) -> Option<Stage> {
+    Stage::of(percent, caps.into_iter().map(|cap| (cap.quota(), cap.period())))
 }
 
 impl Setting for Stage {
-    const ALLOWED: &'static str = "a cap such as 350/h, or a table with per_hour, per_day or caps";
+    const ALLOWED: &'static str = "a cap such as 350/h, a share such as 5%, or a table with percent, per_hour, per_day or caps";
 
     fn from_text(text: &str) -> Option<Self> {
-        stage_of(Rate::parse(text))
+        match text.strip_suffix('%') {
+            Some(percent) => f64::parse(percent.trim()).map(Self::percent),
+            None => stage_of(None, Rate::parse(text)),
+        }
     }
 
     fn from_table<'de, A: MapAccess<'de>>(key: &str, table: A) -> Result<Self, A::Error> {
-        let StageTable { per_hour, per_day, caps, min_length } =
+        let StageTable { percent, per_hour, per_day, caps, min_length } =
             StageTable::from_table(key, table)?;
         let hourly = per_hour.map(|cap| Rate::new(cap, Duration::from_secs(3_600)));
         let daily = per_day.map(|cap| Rate::new(cap, Duration::from_secs(86_400)));
-        let stage = stage_of(caps.into_iter().flatten().chain(hourly).chain(daily));
+        let stage = stage_of(percent, caps.into_iter().flatten().chain(hourly).chain(daily));
         let stage = stage.ok_or_else(|| {
-            Error::custom(format_args!("`{key}` needs per_hour, per_day or caps"))
+            Error::custom(format_args!("`{key}` needs percent, per_hour, per_day or caps"))
         })?;
         Ok(set(stage, min_length, Self::min_length))
     }
@@ -81,6 +86,7 @@ table! {
         stages: Vec<Stage>,
         exponential: Exponential,
         min_stage_length: Duration,
+        min_outcomes: u64,
         advance: Advance,
         windows: Windows,
         ending: Ending,
@@ -116,6 +122,7 @@ impl PlanTable {
             }
         }?;
         plan = set(plan, self.min_stage_length, Plan::min_stage_length);
+        plan = set(plan, self.min_outcomes, Plan::min_outcomes);
         plan = set(plan, self.advance, Plan::advance);
         plan = set(plan, self.windows, Plan::windows);
         plan = set(plan, self.ending, Plan::ending);
@@ -128,7 +135,8 @@ impl PlanTable {
 }
 
 impl Setting for Plan {
-    const ALLOWED: &'static str = "default, sendgrid, sparkpost, mailtrap or a table of settings";
+    const ALLOWED: &'static str =
+        "default, one_hour, sendgrid, sparkpost, mailtrap or a table of settings";
 
     fn from_text(text: &str) -> Option<Self> {
         Preset::parse(text).map(|Preset(plan)| plan)

@@ -72,6 +72,14 @@ impl Scalar for usize {
     }
 }
 
+impl Scalar for u32 {
+    const ALLOWED: &'static str = "a whole number from 0 to 4 billion, with no commas";
+
+    fn parse(text: &str) -> Option<Self> {
+        u64::parse(text)?.try_into().ok()
+    }
+}
+
 impl Scalar for Duration {
     const ALLOWED: &'static str = "a duration with a unit, such as 250ms, 5s or 1h 30m";
 

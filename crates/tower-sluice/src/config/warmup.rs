@@ -12,7 +12,7 @@ use super::{
 use crate::{
     InvalidSetting,
     error::require,
-    warmup::{Builder, Controller, Gains, Health, Plan},
+    warmup::{Builder, Controller, Gains, Health, Plan, Stage},
 };
 
 table! {
@@ -24,7 +24,9 @@ table! {
         pub labels: BTreeMap<String, String>,
         /// The name of a preset, or a table.
         pub plan: Plan,
-        /// For the paced controller: how many caps an hour it may send to catch up.
+        /// The caps over all keys, written like a stage.
+        pub overall_cap: Stage,
+        /// For the paced controller: a firm limit on the caps an hour that it sends to catch up.
         pub max_catch_up: f64,
         /// Selects the classic controller: a table with any of `proportional`, `integral`,
         /// `derivative`, `bias` and `tick`.
@@ -74,6 +76,11 @@ table! {
         max_complaint_share: f64,
         rest: Duration,
         step_back_after: Duration,
+        judge_against_shared: bool,
+        max_failure_ratio: f64,
+        max_latency_ratio: f64,
+        roll_back_after: u32,
+        watch_after_end: bool,
     }
 }
 
@@ -86,6 +93,11 @@ impl Setting for Health {
         health = set(health, table.max_bounce_share, Self::max_bounce_share);
         health = set(health, table.max_complaint_share, Self::max_complaint_share);
         health = set(health, table.rest, Self::rest);
+        health = set(health, table.judge_against_shared, Self::judge_against_shared);
+        health = set(health, table.max_failure_ratio, Self::max_failure_ratio);
+        health = set(health, table.max_latency_ratio, Self::max_latency_ratio);
+        health = set(health, table.roll_back_after, Self::roll_back_after);
+        health = set(health, table.watch_after_end, Self::watch_after_end);
         Ok(set(health, table.step_back_after, Self::step_back_after))
     }
 }
@@ -107,6 +119,7 @@ impl<D, I, C, H> Builder<D, I, C, H> {
             Self::controller,
         );
         self = set(self, config.plan.clone(), Self::plan);
+        self = set(self, config.overall_cap.clone(), Self::overall_cap);
         self = set(self, config.health.clone(), Self::health);
         Ok(set(self, config.seed, Self::seed))
     }

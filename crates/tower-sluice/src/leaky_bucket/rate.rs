@@ -19,6 +19,7 @@ use crate::{InvalidSetting, clock::LONGEST_SPAN, cost::Unit, error::require};
 /// # Ok::<(), tower_sluice::InvalidSetting>(())
 /// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct Rate {
     quota: u64,
     period: Duration,

@@ -5,13 +5,19 @@ use std::{fmt::Display, sync::Arc, time::SystemTime};
 use fastrand::Rng;
 
 use super::{
-    Controller, Health, NoHook, Plan, WarmupRoutingLayer,
-    router::{Context, Router},
+    context::{Context, Storage},
+    dedicated::Originals,
+    destination::Destination,
+    hook::{MemberName, NoHook, OnMember},
+    layer::{Member, WarmupRoutingLayer},
+    model::{Controller, DAY, Ending, Health, Plan, Rules, Stage},
+    pool::Pool,
+    router::Router,
     store::Store,
     telemetry::Telemetry,
 };
 use crate::{
-    AnyRequest, DefaultClassifier, Inspect, InvalidSetting,
+    AnyRequest, BoxError, DefaultClassifier, Inspect, InvalidSetting,
     classify::{LOST_CLASSIFIER, is_custom},
     clock::{Clock, wall_origin},
     error::require,
@@ -32,13 +38,20 @@ pub struct NoBackend;
 #[must_use]
 pub struct Builder<D = NoBackend, I = AnyRequest, C = DefaultClassifier, H = NoHook> {
     pub(crate) settings: Settings,
-    dedicated: D,
+    dedicated: Backends<D>,
     inspector: I,
     classifier: C,
     hook: H,
 }
 
 debug_fields!(Builder < D, I, C, H > {});
+
+#[derive(Clone)]
+enum Backends<D> {
+    Missing,
+    One(D),
+    Pool(Vec<Member<D>>),
+}
 
 #[derive(Clone, Default)]
 pub(crate) struct Settings {
@@ -47,18 +60,21 @@ pub(crate) struct Settings {
     plan: Plan,
     controller: Controller,
     health: Health,
-    has_dedicated: bool,
+    overall_cap: Option<Stage>,
+    has_keys: bool,
+    is_sticky: bool,
     has_lost_classifier: bool,
     store: Option<Arc<dyn Store>>,
     seed: Option<u64>,
     wall_time: Option<SystemTime>,
 }
 
-impl Builder {
-    pub(super) fn new() -> Self {
-        Self {
+impl WarmupRoutingLayer<NoBackend> {
+    /// Starts a builder. Only the dedicated backend, or a pool of them, is required.
+    pub fn builder() -> Builder {
+        Builder {
             settings: Settings::default(),
-            dedicated: NoBackend,
+            dedicated: Backends::Missing,
             inspector: AnyRequest,
             classifier: DefaultClassifier,
             hook: NoHook,
@@ -70,9 +86,36 @@ impl<D, I, C, H> Builder<D, I, C, H> {
     identity_methods!();
 
     /// The backend to warm up. It may be of another type than shared, with the same response.
-    pub fn dedicated<D2: Clone>(mut self, dedicated: D2) -> Builder<D2, I, C, H> {
-        self.settings.has_dedicated = true;
+    pub fn dedicated<D2: Clone>(self, dedicated: D2) -> Builder<D2, I, C, H> {
         let Self { settings, inspector, classifier, hook, .. } = self;
+        Builder { settings, dedicated: Backends::One(dedicated), inspector, classifier, hook }
+    }
+
+    /// Several backends of one type to warm up, in place of [`dedicated`](Self::dedicated). Each has
+    /// its own progress and health. What they don't take goes to those whose plans have ended, and
+    /// only then to shared.
+    ///
+    /// The pool may start empty; see [`add_member`](WarmupRoutingLayer::add_member). A member's
+    /// service is cloned for each request, and is used if that clone is ready at once.
+    ///
+    /// ```
+    /// use tower::{BoxError, service_fn};
+    /// use tower_sluice::{WarmupRoutingLayer, warmup::{Member, Plan}};
+    ///
+    /// let relay = |ip: &'static str| service_fn(move |()| async move { Ok::<_, BoxError>(ip) });
+    /// let layer = WarmupRoutingLayer::builder()
+    ///     .pool([Member::new("ip-1", relay("192.0.2.1"))])
+    ///     .build()?;
+    /// layer.add_member(Member::new("ip-2", relay("192.0.2.2")).plan(Plan::sendgrid()))?;
+    /// assert_eq!(layer.handle().members().len(), 2);
+    /// # Ok::<(), BoxError>(())
+    /// ```
+    pub fn pool<D2: Clone>(
+        self,
+        members: impl IntoIterator<Item = Member<D2>>,
+    ) -> Builder<D2, I, C, H> {
+        let Self { settings, inspector, classifier, hook, .. } = self;
+        let dedicated = Backends::Pool(members.into_iter().collect());
         Builder { settings, dedicated, inspector, classifier, hook }
     }
 
@@ -109,7 +152,7 @@ impl<D, I, C, H> Builder<D, I, C, H> {
         self
     }
 
-    /// The wall time at `build()`, in place of the system's. It moves on with tokio's clock.
+    /// The wall time at `build()`, in place of the system's. It moves on with tokio's clock alone.
     pub fn wall_time(mut self, time: SystemTime) -> Self {
         self.settings.wall_time = Some(time);
         self
@@ -129,6 +172,32 @@ impl<D, I, C, H> Builder<D, I, C, H> {
     pub fn on_result<H2>(self, hook: H2) -> Builder<D, I, C, H2> {
         let Self { settings, dedicated, inspector, classifier, .. } = self;
         Builder { settings, dedicated, inspector, classifier, hook }
+    }
+
+    /// Shows each result from a [pool](Self::pool), and the member that it came from, to a closure.
+    /// Call it after [`on_result`](Self::on_result), which replaces the whole hook.
+    pub fn on_member<T, F>(self, on_member: F) -> Builder<D, I, C, OnMember<H, F>>
+    where
+        F: Fn(&MemberName, &mut Result<T, BoxError>) + Clone,
+    {
+        let Self { settings, dedicated, inspector, classifier, hook } = self;
+        Builder { settings, dedicated, inspector, classifier, hook: OnMember { hook, on_member } }
+    }
+
+    /// Keeps each user on one side: a hash of the user's text takes the place of the coin.
+    ///
+    /// The hash is the same in every process and release, and those who have moved stay moved as the
+    /// share grows. It includes the layer's [`name`](Self::name), so rollouts with different names
+    /// pick different users. A cap, a rest or an unready backend still sends a moved user to shared.
+    pub fn sticky_by<Req, U: Display>(
+        mut self,
+        user: impl Fn(&Req) -> U + Send + Sync + 'static,
+    ) -> Builder<D, Inspect<Req>, C, H>
+    where
+        I: Inspector<Req>,
+    {
+        self.settings.is_sticky = true;
+        self.inspect(|inspect| inspect.and_tenant(user))
     }
 
     /// Reads each request's cost, such as its number of recipients. Caps count these units.
@@ -161,13 +230,21 @@ impl<D, I, C, H> Builder<D, I, C, H> {
     /// only if the store has its progress, or it has none. Keys past [`max_keys`](Self::max_keys)
     /// go to shared.
     pub fn key<Req, K: Display>(
-        self,
+        mut self,
         key: impl Fn(&Req) -> K + Send + Sync + 'static,
     ) -> Builder<D, Inspect<Req>, C, H>
     where
         I: Inspector<Req>,
     {
+        self.settings.has_keys = true;
         self.inspect(|inspect| inspect.and_key(key))
+    }
+
+    /// Caps what all the [keys](Self::key) send together, also after their plans have ended. In a
+    /// pool, each member has this cap. It is spread over its windows like any other.
+    pub fn overall_cap(mut self, caps: Stage) -> Self {
+        self.settings.overall_cap = Some(caps);
+        self
     }
 
     key_methods!();
@@ -186,39 +263,62 @@ impl<D, I, C, H> Builder<D, I, C, H> {
     /// Checks the settings and makes the layer's state. A new plan starts now.
     pub fn build(self) -> Result<WarmupRoutingLayer<D, I, C, H>, InvalidSetting> {
         let Self { settings, dedicated, inspector, classifier, hook } = self;
-        let Settings {
-            identity,
-            keys,
-            plan,
-            controller,
-            health,
-            has_dedicated,
-            has_lost_classifier,
-            store,
-            seed,
-            wall_time,
-        } = settings;
-        require(has_dedicated, "dedicated", format_args!("missing"), "set")?;
-        identity.validate()?;
-        keys.validate()?;
-        plan.validate()?;
-        controller.validate()?;
-        health.validate()?;
-        if has_lost_classifier {
-            tracing::warn!(name = identity.name.as_str(), "{LOST_CLASSIFIER}");
+        let (originals, members) = match dedicated {
+            Backends::Missing => {
+                return Err(InvalidSetting::new("dedicated", format_args!("missing"), "set"));
+            }
+            Backends::One(service) => (Originals::One(service), None),
+            Backends::Pool(members) => (Originals::Pool(Box::default()), Some(members)),
+        };
+        let router = Arc::new(settings.into_router(members.is_some())?);
+        let dedicated = Arc::new(Mutex::new(originals));
+        let layer = WarmupRoutingLayer { dedicated, router, inspector, classifier, hook };
+        members.into_iter().flatten().try_for_each(|member| layer.add_member(member).map(drop))?;
+        Ok(layer)
+    }
+}
+
+impl Settings {
+    fn into_router(self, has_pool: bool) -> Result<Router, InvalidSetting> {
+        self.identity.validate()?;
+        self.keys.validate()?;
+        self.plan.validate()?;
+        self.controller.validate()?;
+        self.health.validate()?;
+        let overall = self.overall_plan()?.map(Arc::new);
+        let name = self.identity.name.as_str();
+        if self.has_lost_classifier {
+            tracing::warn!(name, "{LOST_CLASSIFIER}");
         }
+        let origin = wall_origin(self.wall_time)?;
+        let storage =
+            self.store.map(|it| Box::new(Storage::new(it, name, self.wall_time.is_none())));
         let context = Context {
             clock: Clock::start(),
-            origin: wall_origin(wall_time)?,
-            controller,
-            health,
-            telemetry: Telemetry::new(identity, keys.label),
-            store_is_multi_process: store.as_ref().map(|store| store.is_multi_process()),
-            store: Mutex::new(store),
-            store_is_failing: false.into(),
+            origin,
+            rules: Rules { controller: self.controller, health: self.health },
+            telemetry: Telemetry::new(self.identity, self.keys.label),
+            storage,
+            membership: None,
+            no_longer_warm: Arc::default(),
         };
-        let router = Router::new(context, plan, keys, seed.map_or_else(Rng::new, Rng::with_seed));
-        let dedicated = Arc::new(Mutex::new(dedicated));
-        Ok(WarmupRoutingLayer { dedicated, router, inspector, classifier, hook })
+        let rng = self.seed.map_or_else(Rng::new, Rng::with_seed);
+        let own_overall = overall.clone().filter(|_| !has_pool);
+        Ok(Router {
+            root: Destination::new(context, Arc::new(self.plan), own_overall, self.keys, rng),
+            pool: has_pool.then(|| Box::new(Pool::new(self.keys, self.is_sticky))),
+            overall,
+            has_keys: self.has_keys,
+        })
+    }
+
+    /// The overall cap is a warm-up of one stage, which it never leaves.
+    fn overall_plan(&self) -> Result<Option<Plan>, InvalidSetting> {
+        let Some(caps) = self.overall_cap.clone() else { return Ok(None) };
+        require(self.has_keys, "overall_cap", format_args!("set"), "used together with `key`")?;
+        require(caps.percentage().is_none(), "overall_cap", format_args!("a share"), "caps alone")?;
+        caps.validate("overall_cap")?;
+        let plan = Plan::unchecked([caps]).ending(Ending::KeepLastCap).step_back_when_idle(DAY, 0);
+        Ok(Some(plan.windows(self.plan.windows).revision(self.plan.revision)))
     }
 }

@@ -5,9 +5,38 @@ use std::sync::Arc;
 use tower_layer::Layer;
 
 use super::{
-    Builder, Handle, NoBackend, NoHook, WarmupRouting, router::Router, service::Dedicated,
+    dedicated::{Dedicated, Originals},
+    handle::Handle,
+    hook::NoHook,
+    model::Plan,
+    router::Router,
+    service::WarmupRouting,
+    store::StoreError,
 };
-use crate::{AnyRequest, DefaultClassifier, macros::debug_fields, sync::Mutex};
+use crate::{AnyRequest, DefaultClassifier, InvalidSetting, macros::debug_fields, sync::Mutex};
+
+/// One dedicated backend of a [pool](super::Builder::pool).
+#[derive(Clone)]
+#[must_use]
+pub struct Member<D> {
+    name: String,
+    service: D,
+    plan: Option<Plan>,
+}
+
+debug_fields!(Member<D> { name, plan });
+
+impl<D> Member<D> {
+    /// `name` stands for it in metrics and in the store, and has 1 to 256 bytes.
+    pub fn new(name: impl Into<String>, service: D) -> Self {
+        Self { name: name.into(), service, plan: None }
+    }
+
+    /// Gives it a plan of its own. Default: the layer's.
+    pub fn plan(self, plan: Plan) -> Self {
+        Self { plan: Some(plan), ..self }
+    }
+}
 
 /// Moves traffic from the service that it wraps to the dedicated backend `D`, by a plan.
 ///
@@ -15,7 +44,7 @@ use crate::{AnyRequest, DefaultClassifier, macros::debug_fields, sync::Mutex};
 /// requests, `C` the classifier and `H` the hook. See the [module's docs](super) for an example.
 #[derive(Clone)]
 pub struct WarmupRoutingLayer<D, I = AnyRequest, C = DefaultClassifier, H = NoHook> {
-    pub(super) dedicated: Arc<Mutex<D>>,
+    pub(super) dedicated: Arc<Mutex<Originals<D>>>,
     pub(super) router: Arc<Router>,
     pub(super) inspector: I,
     pub(super) classifier: C,
@@ -24,17 +53,63 @@ pub struct WarmupRoutingLayer<D, I = AnyRequest, C = DefaultClassifier, H = NoHo
 
 debug_fields!(WarmupRoutingLayer < D, I, C, H > {});
 
-impl WarmupRoutingLayer<NoBackend> {
-    /// Starts a builder. Only the dedicated backend is required.
-    pub fn builder() -> Builder {
-        Builder::new()
-    }
-}
-
 impl<D, I, C, H> WarmupRoutingLayer<D, I, C, H> {
     /// A handle to watch and steer the warm-up.
     pub fn handle(&self) -> Handle {
         Handle::new(self.router.clone())
+    }
+
+    /// Adds a member to the [pool](super::Builder::pool), and returns its handle. Its plan starts
+    /// now, unless the store has progress under its name.
+    ///
+    /// It is an error if the layer has no pool or has been shut down, or if the name is taken.
+    pub fn add_member(&self, member: Member<D>) -> Result<Handle, InvalidSetting> {
+        let Router { root, pool, overall, .. } = &*self.router;
+        let (Originals::Pool(services), Some(pool)) = (&mut *self.dedicated.lock(), pool) else {
+            return Err(InvalidSetting::new("member", member.name, "added to a layer with a pool"));
+        };
+        let (name, destination) = pool.add(root, &member.name, member.plan, overall.clone())?;
+        services.insert(name, member.service);
+        Ok(Handle::of(self.router.clone(), destination))
+    }
+
+    /// Takes a member out of the pool at once, and returns whether it was there. Requests that are
+    /// in flight go on.
+    ///
+    /// The future gives its unspent quota back to the store, which keeps its progress until
+    /// [`Handle::forget_member`]. If that fails, the member is still out.
+    pub fn remove_member(
+        &self,
+        name: &str,
+    ) -> impl Future<Output = Result<bool, StoreError>> + Send + use<D, I, C, H> {
+        let mut originals = self.dedicated.lock();
+        let destination = self.router.pool.as_ref().and_then(|pool| pool.remove(name));
+        let service = match &mut *originals {
+            Originals::Pool(services) => services.remove(name),
+            Originals::One(_) => None,
+        };
+        drop((originals, service));
+        let removed = destination.map(|it| Removed::new(Handle::of(self.router.clone(), it)));
+        async move {
+            let Some(removed) = removed else { return Ok(false) };
+            removed.0.sync().await.map(|()| true)
+        }
+    }
+}
+
+/// A member that has left its pool. It lets go of the store when it is dropped.
+struct Removed(Handle);
+
+impl Removed {
+    fn new(member: Handle) -> Self {
+        member.stop();
+        Self(member)
+    }
+}
+
+impl Drop for Removed {
+    fn drop(&mut self) {
+        self.0.release_store();
     }
 }
 

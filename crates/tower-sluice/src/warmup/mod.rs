@@ -20,45 +20,45 @@
 //! # Ok(()) }
 //! ```
 //!
-//! Each request tosses a coin, whose bias a [`Pid`] sets so that the cap is spread over its
-//! window. A guard behind the coin makes sure that no cap is ever exceeded. The router adds no
-//! wait and sends each request exactly once.
+//! Each request tosses a coin, whose bias is the stage's [share](Stage::percent), or is set by a
+//! [`Pid`] so that the cap is spread over its window. A guard behind the coin makes sure that no cap
+//! is ever exceeded. The router adds no wait and sends each request exactly once.
+
+// Each module uses only those that are listed before it.
+//
+// - `model`, `lease` and `state` are pure: they are handed the time, and do no I/O.
+// - `store`, `snapshot`, `hook`, `telemetry` and `context` are what a running warm-up reports to.
+// - `driver` runs one warm-up, and `ticket` carries a request's outcome back to it.
+// - `destination` has the warm-ups of one backend, `pool` several backends, and `router` either.
+// - `handle`, `dedicated`, `future`, `service`, `layer` and `builder` are the public surface.
 
 mod builder;
-mod change;
-mod controller;
+mod context;
+mod dedicated;
+mod destination;
+mod driver;
 mod future;
 mod handle;
-mod health;
 mod hook;
 mod layer;
-mod pid;
-mod plan;
-mod presets;
-mod progress;
+mod lease;
+mod model;
+mod pool;
 mod router;
 mod service;
 mod snapshot;
-mod stage;
 mod state;
-mod steering;
 pub mod store;
 mod telemetry;
 mod ticket;
-mod track;
-mod window;
 
 pub use self::{
     builder::{Builder, NoBackend},
-    controller::Controller,
     future::ResponseFuture,
     handle::Handle,
-    health::{Health, Signal},
-    hook::{Backend, Hook, NoHook},
-    layer::WarmupRoutingLayer,
-    pid::{Gains, Pid},
-    plan::{Advance, Ending, Plan, Windows},
+    hook::{Backend, Hook, MemberName, NoHook, OnMember},
+    layer::{Member, WarmupRoutingLayer},
+    model::{Advance, Cap, Controller, Ending, Gains, Health, Pid, Plan, Signal, Stage, Windows},
     service::WarmupRouting,
-    snapshot::{Snapshot, Status, WindowSnapshot},
-    stage::{Cap, Stage},
+    snapshot::{Comparison, Snapshot, Status, WindowSnapshot},
 };

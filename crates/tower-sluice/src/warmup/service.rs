@@ -10,49 +10,18 @@ use std::{
 use tower_service::Service;
 
 use super::{
-    Backend, Handle, Hook, NoHook, ResponseFuture, future::Route, router::Router, ticket::Ticket,
+    dedicated::Dedicated,
+    future::{ResponseFuture, Route},
+    handle::Handle,
+    hook::{Backend, Hook, NoHook},
+    router::Router,
 };
 use crate::{
     AnyRequest, BoxError, Classify, DefaultClassifier, Inspect, RejectReason, Rejected,
     admission::unreserve,
     macros::{debug_fields, inner_accessors},
     request::Inspector,
-    sync::Mutex,
 };
-
-/// The dedicated service, and the original from which a failed one is replaced.
-#[derive(Clone)]
-pub(super) struct Dedicated<D> {
-    live: Option<D>,
-    original: Arc<Mutex<D>>,
-}
-
-impl<D: Clone> Dedicated<D> {
-    pub(super) fn new(original: Arc<Mutex<D>>) -> Self {
-        let live = Some(original.lock().clone());
-        Self { live, original }
-    }
-
-    /// Resolves to the ready service, or to `None` while it is broken.
-    #[inline(always)]
-    fn poll_ready<Req>(&mut self, cx: &mut Context<'_>, router: &Router) -> Poll<Option<&mut D>>
-    where
-        D: Service<Req, Error: Into<BoxError>>,
-    {
-        if router.is_dedicated_broken() {
-            return Poll::Ready(None);
-        }
-        let live = self.live.get_or_insert_with(|| self.original.lock().clone());
-        match ready!(live.poll_ready(cx)) {
-            Ok(()) => router.dedicated_is_ready(),
-            Err(error) => {
-                self.live = None;
-                router.dedicated_broke(&error.into());
-            }
-        }
-        Poll::Ready(self.live.as_mut())
-    }
-}
 
 /// Sends each request to the shared backend `S` or the dedicated one `D`. Made by a
 /// [`WarmupRoutingLayer`](super::WarmupRoutingLayer).
@@ -97,28 +66,6 @@ impl<S, D, I, C, H> WarmupRouting<S, D, I, C, H> {
         Handle::new(self.router.clone())
     }
 
-    /// Gives the request back if dedicated isn't ready for it.
-    #[inline(always)]
-    fn try_dedicated<Req>(&mut self, request: Req, ready: Option<Backend>) -> Result<D::Future, Req>
-    where
-        D: Service<Req, Error: Into<BoxError>> + Clone,
-    {
-        // Dedicated is asked only now, so that it reserves nothing for requests that it won't get.
-        let dedicated = match ready {
-            Some(Backend::Dedicated) => Poll::Ready(self.dedicated.live.as_mut()),
-            _ => self.dedicated.poll_ready(&mut Context::from_waker(Waker::noop()), &self.router),
-        };
-        if let Poll::Ready(Some(dedicated)) = dedicated {
-            self.router.context.telemetry.routed(Backend::Dedicated);
-            return Ok(dedicated.call(request));
-        }
-        if dedicated.is_pending() {
-            // Nobody will poll it again in time, so it must not keep a place in any line.
-            self.dedicated.live = self.dedicated.live.clone();
-        }
-        Err(request)
-    }
-
     #[inline]
     fn send_shared<Req, DF>(&mut self, request: Req, ready: Option<Backend>) -> Route<S::Future, DF>
     where
@@ -135,7 +82,7 @@ impl<S, D, I, C, H> WarmupRouting<S, D, I, C, H> {
                 }
             }
         }
-        self.router.context.telemetry.routed(Backend::Shared);
+        self.router.root.context.telemetry.routed(Backend::Shared);
         Route::Shared { future: self.inner.call(request) }
     }
 }
@@ -157,12 +104,13 @@ where
         self.ready = None;
         self.shared_error.take().map_or(Ok(()), Err)?;
         let may_need_shared = self.inspector.get().is_some_and(Inspect::picks_backend);
-        if self.router.main.is_uncapped()
+        if self.router.needs_only_dedicated()
             && !may_need_shared
-            && ready!(self.dedicated.poll_ready(cx, &self.router)).is_some()
+            && ready!(self.dedicated.poll_warm(cx, &self.router.root))
         {
             self.ready = Some(Backend::Dedicated);
         } else {
+            self.dedicated.stop_waiting();
             ready!(self.inner.poll_ready(cx)).map_err(Into::into)?;
             self.ready = Some(Backend::Shared);
         }
@@ -174,23 +122,29 @@ where
         let ready = mem::take(&mut self.ready);
         let (classifier, hook) = (self.classifier.clone(), self.hook.clone());
         self.router.start::<C, S::Response>();
-        let mut ticket = self.router.route(&request, self.inspector.get());
-        let tried =
-            if ticket.is_some() { self.try_dedicated(request, ready) } else { Err(request) };
-        let route = match tried {
-            Ok(future) => {
-                // A turn that shared has reserved for this request would hold up others.
-                if ready == Some(Backend::Shared)
-                    && let Err(error) = unreserve(&mut self.inner)
-                {
-                    self.shared_error = Some(error.into());
-                }
-                Route::Dedicated { future }
+        let mut ticket = self.router.route(
+            &request,
+            self.inspector.get(),
+            #[inline(always)]
+            |destination| {
+                ready == Some(Backend::Dedicated) || self.dedicated.is_ready_now(destination)
+            },
+        );
+        let route = if ticket.as_ref().is_some_and(|it| it.backend() == Backend::Dedicated) {
+            let future = self.dedicated.call(request, self.router.pool.is_some());
+            // A turn that shared has reserved for this request would hold up others.
+            if ready == Some(Backend::Shared)
+                && let Err(error) = unreserve(&mut self.inner)
+            {
+                self.shared_error = Some(error.into());
             }
-            Err(request) => {
-                ticket.iter_mut().for_each(Ticket::refund);
-                self.send_shared(request, ready)
+            Route::Dedicated { future }
+        } else {
+            let route = self.send_shared(request, ready);
+            if let Some(unused) = ticket.take_if(|_| matches!(route, Route::Failed { .. })) {
+                unused.refund();
             }
+            route
         };
         ResponseFuture { route, ticket, classifier, hook }
     }

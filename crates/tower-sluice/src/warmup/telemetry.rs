@@ -7,11 +7,37 @@ use std::{
 
 use metrics::{Counter, Gauge, Unit};
 
-use super::{Backend, Plan, progress::Progress, stage::DAY, store::StoreError, window::whole};
+use super::{
+    hook::Backend,
+    model::{DAY, Plan, Progress, whole},
+    snapshot::Status,
+    state::State,
+    store::StoreError,
+};
 use crate::{BoxError, classify::MisuseWarning, telemetry::Identity};
 
 /// A stage has stalled when it has had this many more days of traffic than its minimum length.
 const STALL_DAYS: u64 = 3;
+
+const MEMBER_LABEL: &str = "sluice_member";
+
+/// What a warm-up is of.
+pub(super) enum Subject {
+    /// A dedicated backend, or a whole pool.
+    Backend,
+    Key(Box<str>),
+    /// The cap over all of a backend's keys.
+    Overall,
+}
+
+impl Subject {
+    pub(super) fn key(&self) -> Option<&str> {
+        match self {
+            Self::Key(key) => Some(key),
+            Self::Backend | Self::Overall => None,
+        }
+    }
+}
 
 struct Counters {
     shared: Counter,
@@ -32,6 +58,10 @@ impl Telemetry {
     pub(super) fn new(identity: Identity, label_keys: bool) -> Self {
         let misuse = MisuseWarning::default();
         Self { identity, misuse, label_keys, counters: OnceLock::new(), out_of_keys: Once::new() }
+    }
+
+    pub(super) fn for_member(&self, member: &str) -> Self {
+        Self::new(self.identity.with(MEMBER_LABEL, member), self.label_keys)
     }
 
     /// Marks the first request. Returns whether this is it.
@@ -70,12 +100,16 @@ impl Telemetry {
     }
 
     pub(super) fn dedicated_broke(&self, error: &BoxError) {
-        let name = self.name();
-        tracing::warn!(name, %error, "the dedicated backend's poll_ready failed; traffic goes to shared");
+        let (name, member) = (self.name(), self.member());
+        tracing::warn!(name, member, %error, "the dedicated backend's poll_ready failed; traffic goes to shared");
     }
 
     pub(super) fn dedicated_mended(&self) {
-        tracing::info!(name = self.name(), "the dedicated backend is ready again");
+        tracing::info!(
+            name = self.name(),
+            member = self.member(),
+            "the dedicated backend is ready again"
+        );
     }
 
     pub(super) fn out_of_keys(&self, max_keys: usize) {
@@ -112,6 +146,10 @@ impl Telemetry {
     fn name(&self) -> &str {
         &self.identity.name
     }
+
+    fn member(&self) -> Option<&str> {
+        self.identity.label(MEMBER_LABEL)
+    }
 }
 
 struct WindowGauges {
@@ -120,22 +158,31 @@ struct WindowGauges {
     sent: Gauge,
 }
 
-struct Gauges {
+struct PlanGauges {
     stage: Gauge,
     probability: Gauge,
     unhealthy: Gauge,
+    worse_than_shared: Gauge,
+    rolled_back: Gauge,
+}
+
+struct Gauges {
+    /// The overall cap has none.
+    plan: Option<PlanGauges>,
     windows: Vec<WindowGauges>,
 }
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Default, PartialEq)]
 struct Milestones {
     stage: usize,
     paused: bool,
     unhealthy: bool,
+    doubtful: bool,
+    rolled_back: bool,
     stalled: bool,
 }
 
-/// What one track has told its telemetry so far.
+/// What one warm-up has told its telemetry so far.
 #[derive(Default)]
 pub(super) struct Reported {
     /// A key has gauges only if it has a label: stages and probabilities don't add up.
@@ -144,62 +191,33 @@ pub(super) struct Reported {
 }
 
 impl Reported {
-    pub(super) fn catch_up(
-        &mut self,
-        telemetry: &Telemetry,
-        key: Option<&str>,
-        progress: &Progress,
-        plan: &Plan,
-    ) {
-        let key = match key {
-            Some(_) if !telemetry.label_keys => None,
-            key => {
-                if telemetry.counters.get().is_some() {
-                    self.set_gauges(telemetry, key, progress);
-                }
-                key
-            }
-        };
-        self.log(telemetry.name(), key, progress, plan);
+    pub(super) fn catch_up(&mut self, telemetry: &Telemetry, subject: &Subject, state: &State) {
+        let key = subject.key().filter(|_| telemetry.label_keys);
+        if telemetry.counters.get().is_some() && key == subject.key() {
+            self.set_gauges(telemetry, subject, state);
+        }
+        if !matches!(subject, Subject::Overall) {
+            self.log(telemetry, key, &state.progress, &state.plan);
+        }
     }
 
     #[inline]
-    pub(super) fn sent(&self, progress: &Progress, unspent: u64) {
-        for (gauges, window) in self.gauges.iter().flat_map(|it| &it.windows).zip(&progress.windows)
-        {
-            gauges.sent.set(window.used.saturating_sub(unspent) as f64);
+    pub(super) fn sent(&self, state: &State) {
+        let windows = self.gauges.iter().flat_map(|it| &it.windows).zip(&state.progress.windows);
+        for (gauges, window) in windows {
+            gauges.sent.set(window.used.saturating_sub(state.unspent()) as f64);
         }
     }
 
-    pub(super) fn probability(&self, probability: f64) {
-        if let Some(gauges) = &self.gauges {
-            gauges.probability.set(probability);
-        }
-    }
-
-    fn set_gauges(&mut self, telemetry: &Telemetry, key: Option<&str>, progress: &Progress) {
-        let identity = || {
-            key.map_or_else(
-                || telemetry.identity.clone(),
-                |key| telemetry.identity.with("key", key),
-            )
+    fn set_gauges(&mut self, telemetry: &Telemetry, subject: &Subject, state: &State) {
+        let (progress, is_overall) = (&state.progress, matches!(subject, Subject::Overall));
+        let identity = || match subject.key() {
+            Some(key) => telemetry.identity.with("key", key),
+            None => telemetry.identity.clone(),
         };
         let gauges = self.gauges.get_or_insert_with(|| {
-            let id = identity();
-            Box::new(Gauges {
-                stage: id.gauge("warmup_stage", Unit::Count, "The current stage, from 0"),
-                probability: id.gauge(
-                    "warmup_probability",
-                    Unit::Count,
-                    "The coin's bias, from 0 to 1",
-                ),
-                unhealthy: id.gauge(
-                    "warmup_unhealthy",
-                    Unit::Count,
-                    "1 while the dedicated backend is rested or probed",
-                ),
-                windows: Vec::new(),
-            })
+            let plan = (!is_overall).then(|| PlanGauges::new(&identity()));
+            Box::new(Gauges { plan, windows: Vec::new() })
         });
         let lengths = || progress.windows.iter().map(|window| window.cap.window);
         if !gauges.windows.iter().map(|it| it.length).eq(lengths()) {
@@ -207,22 +225,23 @@ impl Reported {
                 old.cap.set(0);
                 old.sent.set(0);
             }
-            let register = |length: Duration| {
-                let id = identity().with("window", format!("{length:?}"));
-                let cap = id.gauge("warmup_cap", Unit::Count, "The cap of the current window");
-                let sent = id.gauge("warmup_sent", Unit::Count, "Units sent in the current window");
-                WindowGauges { length, cap, sent }
-            };
+            let register = |length| WindowGauges::new(&identity(), length, is_overall);
             gauges.windows = lengths().map(register).collect();
         }
-        gauges.stage.set(progress.stage as f64);
-        gauges.unhealthy.set(u8::from(progress.rest.is_some()));
+        if let Some(gauges) = &gauges.plan {
+            gauges.stage.set(progress.stage as f64);
+            gauges.probability.set(state.probability());
+            gauges.unhealthy.set(u8::from(progress.rest.is_some()));
+            gauges.worse_than_shared.set(u8::from(progress.is_doubtful()));
+            gauges.rolled_back.set(u8::from(progress.rolled_back));
+        }
         for (gauges, window) in gauges.windows.iter().zip(&progress.windows) {
             gauges.cap.set(window.cap.limit as f64);
         }
+        self.sent(state);
     }
 
-    fn log(&mut self, name: &str, key: Option<&str>, progress: &Progress, plan: &Plan) {
+    fn log(&mut self, telemetry: &Telemetry, key: Option<&str>, progress: &Progress, plan: &Plan) {
         let stage = progress.stage;
         let stalled = plan.min_length(stage).is_some_and(|length| {
             let length = length.max(progress.windows.last().map_or(DAY, |it| it.cap.window));
@@ -232,44 +251,84 @@ impl Reported {
             stage,
             paused: progress.paused,
             unhealthy: progress.rest.is_some(),
+            doubtful: progress.is_doubtful(),
+            rolled_back: progress.rolled_back,
             stalled,
         };
-        let quiet = Milestones { stage, paused: false, unhealthy: false, stalled: false };
-        let before = self.logged.replace(now).unwrap_or(quiet);
+        let before =
+            self.logged.replace(now).unwrap_or(Milestones { stage, ..Milestones::default() });
+        if now == before {
+            return;
+        }
 
+        let (name, member) = (telemetry.name(), telemetry.member());
+        macro_rules! log {
+            ($level:ident, $($rest:tt)*) => { tracing::$level!(name, member, key, stage, $($rest)*) };
+        }
         if stage < before.stage {
-            tracing::warn!(name, key, from = before.stage, stage, "the warm-up stepped back");
+            log!(warn, from = before.stage, "the warm-up stepped back");
         } else if stage > before.stage {
-            let finished = stage >= plan.stages().len();
-            tracing::info!(name, key, stage, finished, "the warm-up advanced");
+            log!(info, finished = stage >= plan.stages().len(), "the warm-up advanced");
         }
         if now.paused != before.paused {
-            tracing::info!(
-                name,
-                key,
-                stage,
-                paused = now.paused,
-                "the warm-up was paused or resumed"
-            );
+            log!(info, paused = now.paused, "the warm-up was paused or resumed");
         }
         match (before.unhealthy, now.unhealthy) {
-            (false, true) => {
-                tracing::warn!(name, key, stage, "the dedicated backend is unhealthy, and rests")
-            }
-            (true, false) => {
-                tracing::info!(name, key, stage, "the dedicated backend has recovered")
+            (false, true) => log!(warn, "the dedicated backend is unhealthy, and rests"),
+            (true, false) if !before.rolled_back => {
+                log!(info, "the dedicated backend has recovered")
             }
             _ => {}
         }
-        if stalled && !before.stalled {
-            let status = super::Status::of(progress, plan);
-            tracing::warn!(
-                name,
-                key,
-                stage,
-                ?status,
-                "the stage has stalled for three days of traffic"
-            );
+        if now.doubtful && !before.doubtful {
+            log!(info, "the dedicated backend looks worse than shared; the stage is held");
         }
+        match (before.rolled_back, now.rolled_back) {
+            (false, true) => log!(error, "the rollout was rolled back, until it is restarted"),
+            (true, false) => log!(info, "the rollout was restarted"),
+            _ => {}
+        }
+        if stalled && !before.stalled {
+            let status = Status::of(progress, plan);
+            log!(warn, ?status, "the stage has stalled for three days of traffic");
+        }
+    }
+}
+
+impl PlanGauges {
+    fn new(identity: &Identity) -> Self {
+        let gauge = |name, help| identity.gauge(name, Unit::Count, help);
+        Self {
+            stage: gauge("warmup_stage", "The current stage, from 0"),
+            probability: gauge("warmup_probability", "The coin's bias, from 0 to 1"),
+            unhealthy: gauge(
+                "warmup_unhealthy",
+                "1 while the dedicated backend is rested or probed",
+            ),
+            worse_than_shared: gauge(
+                "warmup_worse_than_shared",
+                "1 while the stage is held because dedicated looks worse than shared",
+            ),
+            rolled_back: gauge("warmup_rolled_back", "1 from a rollback until the restart"),
+        }
+    }
+}
+
+impl WindowGauges {
+    fn new(identity: &Identity, length: Duration, is_overall: bool) -> Self {
+        let identity = identity.with("window", format!("{length:?}"));
+        let gauge = |name, help| identity.gauge(name, Unit::Count, help);
+        let (cap, sent) = if is_overall {
+            (
+                gauge("warmup_overall_cap", "The cap over all keys"),
+                gauge("warmup_overall_sent", "Units that all keys sent in the current window"),
+            )
+        } else {
+            (
+                gauge("warmup_cap", "The cap of the current window"),
+                gauge("warmup_sent", "Units sent in the current window"),
+            )
+        };
+        Self { length, cap, sent }
     }
 }

@@ -215,8 +215,8 @@ fn a_corrupt_truncated_or_newer_file_is_an_error_that_names_it_and_leaves_it_alo
         check(&FIXTURE[..index]);
         check(&[&FIXTURE[..index], &[FIXTURE[index] ^ 1], &FIXTURE[index + 1..]].concat());
     }
-    let newer = String::from_utf8_lossy(FIXTURE).replacen("\"version\":1", "\"version\":2", 1);
-    assert!(check(newer.as_bytes()).contains("format version 2"));
+    let newer = String::from_utf8_lossy(FIXTURE).replacen("\"version\":1", "\"version\":3", 1);
+    assert!(check(newer.as_bytes()).contains("format version 3"));
 }
 
 fn fixture_plan() -> Plan {

@@ -6,9 +6,9 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Record,
-    format::{StoredPlan, StoredState, VERSION, check_version},
+    format::{StoredPlan, StoredState, check_version, version_for},
 };
-use crate::warmup::Plan;
+use crate::warmup::model::Plan;
 
 const FORMAT: &str = "tower-sluice warm-up state";
 
@@ -48,13 +48,11 @@ pub(super) fn encode(records: Records) -> serde_json::Result<String> {
         });
         Entry { name, key, plan, state: StoredState::of(&record) }
     };
-    let warmups = records.into_iter().map(entry).collect();
-    let body = serde_json::to_string(&Body {
-        plans: plans.iter().map(|it| StoredPlan::of(it)).collect(),
-        warmups,
-    })?;
-    let header =
-        Header { format: FORMAT.into(), version: VERSION, crc32: crc32fast::hash(body.as_bytes()) };
+    let warmups: Vec<_> = records.into_iter().map(entry).collect();
+    let plans: Vec<_> = plans.iter().map(|it| StoredPlan::of(it)).collect();
+    let version = version_for(&plans, warmups.iter().map(|entry| &entry.state));
+    let body = serde_json::to_string(&Body { plans, warmups })?;
+    let header = Header { format: FORMAT.into(), version, crc32: crc32fast::hash(body.as_bytes()) };
     Ok(format!("{}\n{body}\n", serde_json::to_string(&header)?))
 }
 

@@ -1,19 +1,23 @@
-//! Version 1 of a stored record. It is kept apart from the working types, so that they can change
-//! while it does not. Times are nanoseconds, from the Unix epoch where they are instants.
+//! A stored record. It is kept apart from the working types, so that they can change while it does
+//! not. Times are nanoseconds, from the Unix epoch where they are instants.
+//!
+//! Version 2 adds fields that a reader must not ignore. A record that has none of them is written as
+//! version 1, so that older releases can read it.
 
 use std::{sync::Arc, time::Duration};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de::Error};
 
 use super::Record;
-use crate::warmup::{
-    Advance, Ending, Plan, Stage, Windows,
-    health::{Rest, Signals},
-    progress::{LastUse, Progress},
-    window::{Lull, SLICES, Slices, Window},
+use crate::{
+    clock::Stamp,
+    warmup::model::{
+        Advance, Campaigns, DEFAULT_MIN_OUTCOMES, Ending, Evidence, LastUse, Lull, Plan, Progress,
+        Rest, SLICES, Setbacks, Signals, Slices, Stage, Window, Windows,
+    },
 };
 
-pub(super) const VERSION: u32 = 1;
+const NEWEST_VERSION: u32 = 2;
 
 /// No count can come near this, and sums of counts below it can't overflow.
 const MAX_COUNT: u64 = 1 << 56;
@@ -46,6 +50,9 @@ pub(super) struct StoredPlan {
     start_at: usize,
     idle_spell: Nanos,
     idle_step_back: u64,
+    /// Version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    min_outcomes: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -54,6 +61,9 @@ struct StoredStage {
     caps: Vec<(u64, Nanos)>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     min_length: Option<Nanos>,
+    /// Version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    percent: Option<f64>,
 }
 
 impl StoredPlan {
@@ -61,6 +71,7 @@ impl StoredPlan {
         let stage = |stage: &Stage| StoredStage {
             caps: stage.caps().iter().map(|cap| (cap.limit, cap.window.into())).collect(),
             min_length: stage.min_length.map(Into::into),
+            percent: stage.percentage(),
         };
         Self {
             revision: plan.revision,
@@ -72,20 +83,22 @@ impl StoredPlan {
             start_at: plan.first_stage,
             idle_spell: plan.idle_spell.into(),
             idle_step_back: plan.idle_stages as u64,
+            min_outcomes: Some(plan.min_outcomes).filter(|&it| it != DEFAULT_MIN_OUTCOMES),
         }
     }
 
     pub(super) fn into_plan(self) -> Result<Arc<Plan>, String> {
-        let stage = |StoredStage { caps, min_length }| {
+        let stage = |StoredStage { caps, min_length, percent }| {
             let mut stage =
-                Stage::of(caps.into_iter().map(|(limit, window)| (limit, window.into())))?;
+                Stage::of(percent, caps.into_iter().map(|(limit, window)| (limit, window.into())))?;
             stage.min_length = min_length.map(Into::into);
             Some(stage)
         };
         let stages: Option<Vec<_>> = self.stages.into_iter().map(stage).collect();
-        let plan = Plan::new(stages.ok_or("a stage has no cap")?)
+        let plan = Plan::new(stages.ok_or("a stage has no cap and no share")?)
             .map_err(|error| error.to_string())?
             .revision(self.revision)
+            .min_outcomes(self.min_outcomes.unwrap_or(DEFAULT_MIN_OUTCOMES))
             .min_stage_length(self.min_stage_length.into())
             .advance(if self.by_calendar { Advance::Calendar } else { Advance::Volume })
             .windows(if self.sliding { Windows::Sliding } else { Windows::Fixed })
@@ -125,6 +138,96 @@ pub(super) struct StoredState {
     complaints: u64,
     bad_signals_since: Option<Nanos>,
     arrival_rate: f64,
+    /// A hint for pacing, which an older release may drop.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    campaigns: Option<StoredCampaigns>,
+    /// Version 2.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    rollout: Option<StoredRollout>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredCampaigns {
+    start: u64,
+    latest: u64,
+    units: u64,
+    last_length: Option<u64>,
+}
+
+impl StoredCampaigns {
+    fn of(campaigns: Campaigns) -> Option<Self> {
+        (campaigns != Campaigns::default()).then(|| Self {
+            start: campaigns.start.nanos(),
+            latest: campaigns.latest.nanos(),
+            units: campaigns.units,
+            last_length: campaigns.last_length.map(Stamp::nanos),
+        })
+    }
+
+    fn into_campaigns(self) -> Campaigns {
+        Campaigns {
+            start: Stamp::from_nanos(self.start),
+            latest: Stamp::from_nanos(self.latest),
+            units: self.units,
+            last_length: self.last_length.map(Stamp::from_nanos),
+        }
+    }
+}
+
+#[derive(Default, PartialEq, Serialize, Deserialize)]
+struct StoredRollout {
+    successes: u64,
+    setbacks: u32,
+    setback_stage: u32,
+    rolled_back: bool,
+    evidence: Option<StoredEvidence>,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+struct StoredEvidence {
+    updated_at: Nanos,
+    outcomes: f64,
+    failures: f64,
+    all_failures: f64,
+    tolerated_failures: f64,
+    pairs: f64,
+    slower_pairs: f64,
+}
+
+impl StoredRollout {
+    fn of(progress: &Progress) -> Option<Self> {
+        let evidence = progress.evidence.as_deref().map(|&(evidence, updated_at)| StoredEvidence {
+            updated_at: updated_at.into(),
+            outcomes: evidence.outcomes,
+            failures: evidence.failures,
+            all_failures: evidence.all_failures,
+            tolerated_failures: evidence.tolerated_failures,
+            pairs: evidence.pairs,
+            slower_pairs: evidence.slower_pairs,
+        });
+        let rollout = Self {
+            successes: progress.successes,
+            setbacks: progress.setbacks.count,
+            setback_stage: progress.setbacks.stage,
+            rolled_back: progress.rolled_back,
+            evidence,
+        };
+        Some(rollout).filter(|rollout| *rollout != Self::default())
+    }
+}
+
+impl StoredEvidence {
+    fn into_evidence(self) -> Box<(Evidence, Duration)> {
+        let evidence = Evidence {
+            outcomes: self.outcomes,
+            failures: self.failures,
+            all_failures: self.all_failures,
+            tolerated_failures: self.tolerated_failures,
+            pairs: self.pairs,
+            slower_pairs: self.slower_pairs,
+        };
+        Box::new((evidence, self.updated_at.into()))
+    }
 }
 
 #[derive(Serialize, Deserialize)]
@@ -170,6 +273,8 @@ impl StoredState {
             complaints: progress.signals.complaints,
             bad_signals_since: progress.signals.bad_since.map(Into::into),
             arrival_rate: *arrival_rate,
+            campaigns: StoredCampaigns::of(progress.campaigns),
+            rollout: StoredRollout::of(progress),
         }
     }
 
@@ -192,12 +297,20 @@ impl StoredState {
                 },
                 slices: window.slices.map(|used| Box::new(Slices::new(used))),
             });
+        let rollout = self.rollout.unwrap_or_default();
         let progress = Progress {
             started_at: self.started_at.into(),
             now: self.updated_at.into(),
             stage: self.stage,
-            stage_since: self.stage_since.into(),
+            // Older releases could write a later time, after a hold.
+            stage_since: Duration::from(self.stage_since).min(self.updated_at.into()),
             met: self.met,
+            percent: plan.percent(self.stage),
+            successes: rollout.successes,
+            evidence: rollout.evidence.map(StoredEvidence::into_evidence),
+            setbacks: Setbacks { count: rollout.setbacks, stage: rollout.setback_stage },
+            rolled_back: rollout.rolled_back,
+            campaigns: self.campaigns.map(StoredCampaigns::into_campaigns).unwrap_or_default(),
             windows: windows.collect(),
             paused: self.paused,
             rest: self.rest.map(|(since, until)| Rest { since: since.into(), until: until.into() }),
@@ -237,19 +350,28 @@ impl StoredState {
         self.stage <= plan.stages().len()
             && self.windows.len() == plan.caps(self.stage).len()
             && self.windows.iter().all(window_fits)
-            && [self.started_at, self.stage_since, self.last_used_at]
-                .iter()
-                .all(|&time| time <= self.updated_at)
+            && [self.started_at, self.last_used_at].iter().all(|&time| time <= self.updated_at)
             && self.updated_at.0 < u64::MAX
             && self.writes < MAX_COUNT
     }
 }
 
+/// The oldest version that can hold these plans and states.
+pub(super) fn version_for<'a>(
+    plans: &[StoredPlan],
+    mut states: impl Iterator<Item = &'a StoredState>,
+) -> u32 {
+    let is_new = |plan: &StoredPlan| {
+        plan.min_outcomes.is_some() || plan.stages.iter().any(|stage| stage.percent.is_some())
+    };
+    if plans.iter().any(is_new) || states.any(|state| state.rollout.is_some()) { 2 } else { 1 }
+}
+
 pub(super) fn check_version(version: u32) -> Result<(), String> {
     match version {
-        VERSION => Ok(()),
+        1..=NEWEST_VERSION => Ok(()),
         _ => Err(format!(
-            "it has format version {version}, and this release of tower-sluice reads up to {VERSION}"
+            "it has format version {version}, and this release of tower-sluice reads up to {NEWEST_VERSION}"
         )),
     }
 }
@@ -264,13 +386,15 @@ struct StoredRecord {
 }
 
 fn known_version<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
-    check_version(u32::deserialize(deserializer)?).map(|()| VERSION).map_err(Error::custom)
+    let version = u32::deserialize(deserializer)?;
+    check_version(version).map(|()| version).map_err(Error::custom)
 }
 
 impl Serialize for Record {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         let (plan, state) = (StoredPlan::of(&self.plan), StoredState::of(self));
-        StoredRecord { version: VERSION, plan, state }.serialize(serializer)
+        let version = version_for(std::slice::from_ref(&plan), [&state].into_iter());
+        StoredRecord { version, plan, state }.serialize(serializer)
     }
 }
 

@@ -4,26 +4,25 @@
 //! background. So a crash may waste a little and never overshoots, and no request waits for I/O:
 //! with no quota in hand it goes to shared.
 
-mod exchange;
 #[cfg(feature = "file-store")]
 mod file;
 #[cfg(feature = "file-store")]
 mod file_format;
 #[cfg(feature = "serde")]
 mod format;
-mod link;
-mod record;
-mod sync;
 
-use std::{error::Error, fmt, future::Future, pin::Pin, sync::Arc, time::SystemTime};
+use std::{
+    error::Error,
+    fmt,
+    future::Future,
+    pin::Pin,
+    sync::Arc,
+    time::{Duration, SystemTime},
+};
 
 #[cfg(feature = "file-store")]
 pub use self::file::FileStore;
-pub use self::record::Record;
-pub(super) use self::{
-    link::Link,
-    sync::{sync, sync_in_background},
-};
+pub use super::lease::Record;
 use crate::BoxError;
 
 /// The future of a [`Store`]'s methods.
@@ -32,7 +31,7 @@ pub type StoreFuture<'a, T> = Pin<Box<dyn Future<Output = Result<T, StoreError>>
 /// A place for [`Record`]s, with an atomic compare-and-swap.
 ///
 /// All the rules of a warm-up run in the layer, which loads a record, changes it, and swaps it in
-/// unless another process came first. Both methods must end by themselves, with a timeout if need
+/// unless another process came first. Its methods must end by themselves, with a timeout if need
 /// be.
 pub trait Store: Send + Sync + 'static {
     /// The record under `key`, if there is one. One that can't be read is an error, never `None`.
@@ -51,6 +50,30 @@ pub trait Store: Send + Sync + 'static {
     ///
     /// If so, leases are short, idle ones go back, and processes must agree on the plan.
     fn is_multi_process(&self) -> bool;
+
+    /// The keys that have a record under the layer's `name`, for [`Handle::keys`](super::Handle::keys).
+    /// By default it is an error.
+    fn list_keys<'a>(&'a self, _name: &'a str) -> StoreFuture<'a, Vec<String>> {
+        Box::pin(async { Err(StoreError::new("this store can't list keys")) })
+    }
+
+    /// Removes the record under `key`, for [`Handle::forget`](super::Handle::forget), and returns
+    /// whether there was one. By default it is an error.
+    fn remove_record<'a>(&'a self, _key: StoreKey<'a>) -> StoreFuture<'a, bool> {
+        Box::pin(async { Err(StoreError::new("this store can't remove records")) })
+    }
+
+    /// How long background work should wait before its next write. A store whose writes are
+    /// costly gathers them this way. [`Handle::sync`](super::Handle::sync) doesn't wait. Default: 0.
+    fn write_delay(&self) -> Duration {
+        Duration::ZERO
+    }
+
+    /// A number that this store has in common with its clones, and with no other in this process.
+    /// It shows that two layers use one name in one store. Default: its address.
+    fn instance_id(&self) -> usize {
+        std::ptr::from_ref(self).addr()
+    }
 }
 
 impl<S: Store + ?Sized> Store for Arc<S> {
@@ -70,13 +93,30 @@ impl<S: Store + ?Sized> Store for Arc<S> {
     fn is_multi_process(&self) -> bool {
         S::is_multi_process(self)
     }
+
+    fn list_keys<'a>(&'a self, name: &'a str) -> StoreFuture<'a, Vec<String>> {
+        S::list_keys(self, name)
+    }
+
+    fn remove_record<'a>(&'a self, key: StoreKey<'a>) -> StoreFuture<'a, bool> {
+        S::remove_record(self, key)
+    }
+
+    fn write_delay(&self) -> Duration {
+        S::write_delay(self)
+    }
+
+    fn instance_id(&self) -> usize {
+        S::instance_id(self)
+    }
 }
 
 /// Which warm-up a record belongs to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct StoreKey<'a> {
-    /// The layer's name.
+    /// The layer's name. For a pool's member it is `<layer>/<member>`, and for an overall cap it
+    /// starts with `overall:`.
     pub name: &'a str,
     /// The requests' key, or `None` for the layer's own warm-up.
     pub key: Option<&'a str>,

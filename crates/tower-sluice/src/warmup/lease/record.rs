@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use crate::warmup::{Plan, progress::Progress};
+use crate::warmup::model::{Plan, Progress};
 
 /// The stored state of one warm-up.
 ///
@@ -10,13 +10,13 @@ use crate::warmup::{Plan, progress::Progress};
 /// can read.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Record {
-    pub(super) id: u64,
+    pub(crate) id: u64,
     /// How many times it has been written. One that goes down shows that the store lost writes.
-    pub(super) writes: u64,
-    pub(super) plan: Arc<Plan>,
-    pub(super) progress: Progress,
+    pub(crate) writes: u64,
+    pub(crate) plan: Arc<Plan>,
+    pub(crate) progress: Progress,
     /// Units a second that all processes together are offered, as of `progress.now`.
-    pub(super) arrival_rate: f64,
+    pub(crate) arrival_rate: f64,
 }
 
 impl Record {
@@ -25,7 +25,11 @@ impl Record {
         self.id
     }
 
-    pub(super) fn new(plan: Arc<Plan>, now: Duration) -> Self {
+    pub(crate) fn new(plan: Arc<Plan>, now: Duration) -> Self {
         Self { id: 0, writes: 0, progress: Progress::new(&plan, now), plan, arrival_rate: 0.0 }
+    }
+
+    pub(crate) fn is_blank(&self) -> bool {
+        self.progress.is_blank(&self.plan)
     }
 }

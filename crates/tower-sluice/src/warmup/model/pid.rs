@@ -58,7 +58,7 @@ impl Pid {
 
     /// Keeps the output between 0 and `max_output`, and the integral from winding up: it is frozen
     /// while the output is saturated, and its term is bounded.
-    pub(super) fn bounded(self, max_output: f64, max_integral_term: f64) -> Self {
+    pub(crate) fn bounded(self, max_output: f64, max_integral_term: f64) -> Self {
         Self { max_output: Some(max_output), max_integral_term, ..self }
     }
 

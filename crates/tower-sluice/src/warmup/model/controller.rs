@@ -2,11 +2,21 @@
 
 use std::time::Duration;
 
-use super::{Cap, Gains, Pid, stage::HOUR, window::Window};
+use super::{
+    pid::{Gains, Pid},
+    stage::{Cap, HOUR},
+    window::Window,
+};
 use crate::{InvalidSetting, clock::LONGEST_SPAN, error::require};
 
 /// The cap is planned to be spent by this point of the window, which leaves time to catch up.
 const FINISH_AT: f64 = 0.98;
+
+/// In caps per window, or per hour if the window is longer.
+pub(super) const DEFAULT_CATCH_UP: f64 = 15.0;
+
+/// The cap is planned to be spent by this point of a short campaign.
+const FINISH_CAMPAIGN_AT: f64 = 0.8;
 
 /// Time scales, as shares of the window or of an hour if that is shorter.
 const TICKS_PER_SPAN: u32 = 3_600;
@@ -28,24 +38,33 @@ pub struct Controller(Kind);
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Kind {
-    Paced { max_catch_up: f64 },
-    Classic { gains: Gains, tick: Duration },
+    /// With no limit of the user's, it follows short campaigns.
+    Paced {
+        max_catch_up: Option<f64>,
+    },
+    Classic {
+        gains: Gains,
+        tick: Duration,
+    },
 }
 
+/// The paced controller, which needs no tuning.
+///
+/// It spreads steady traffic evenly over the window, and learns to let campaigns run ahead so that
+/// they still fill the cap. It catches up at 15 caps per window, or per hour if the window is
+/// longer. Once it has seen a campaign that is too short for that, it goes as fast as that needed.
 impl Default for Controller {
     fn default() -> Self {
-        Self::paced(15.0)
+        Self(Kind::Paced { max_catch_up: None })
     }
 }
 
 impl Controller {
-    /// The default, with a `max_catch_up` of 15. It needs no tuning.
-    ///
-    /// It spreads steady traffic evenly over the window, and learns to let campaigns run ahead so
-    /// that they still fill the cap. It sends at most `max_catch_up` caps per window, or per hour
-    /// if the window is longer; that must be more than 1.
+    /// The [default](Self::default) controller with a firm limit: however short a campaign is, it
+    /// sends at most `max_catch_up` caps per window, or per hour if the window is longer. That must
+    /// be more than 1.
     pub fn paced(max_catch_up: f64) -> Self {
-        Self(Kind::Paced { max_catch_up })
+        Self(Kind::Paced { max_catch_up: Some(max_catch_up) })
     }
 
     /// Mailgun's controller: each `tick`, the probability in percent is the PID's output for the
@@ -54,9 +73,10 @@ impl Controller {
         Self(Kind::Classic { gains, tick })
     }
 
-    pub(super) fn validate(&self) -> Result<(), InvalidSetting> {
+    pub(crate) fn validate(&self) -> Result<(), InvalidSetting> {
         match self.0 {
-            Kind::Paced { max_catch_up: value } => require(
+            Kind::Paced { max_catch_up: None } => Ok(()),
+            Kind::Paced { max_catch_up: Some(value) } => require(
                 value > 1.0 && value.is_finite(),
                 "max_catch_up",
                 value,
@@ -72,7 +92,7 @@ impl Controller {
     }
 
     /// How often the probability is set, under a stage whose shortest window is `window`.
-    pub(super) fn tick(&self, window: Duration) -> Duration {
+    pub(crate) fn tick(&self, window: Duration) -> Duration {
         match self.0 {
             Kind::Paced { .. } => window.min(HOUR) / TICKS_PER_SPAN,
             Kind::Classic { tick, .. } => tick,
@@ -80,7 +100,7 @@ impl Controller {
     }
 
     /// A PID for one window of `cap`.
-    pub(super) fn pid(&self, cap: Cap) -> Pid {
+    pub(crate) fn pid(&self, cap: Cap) -> Pid {
         match self.0 {
             Kind::Classic { gains, .. } => Pid::new(gains),
             Kind::Paced { max_catch_up } => {
@@ -88,15 +108,23 @@ impl Controller {
                 let (gain, millis) = (1.0 / seconds, seconds * 1e3);
                 let integral = gain / (INTEGRAL_RESPONSE_TIMES * millis);
                 let derivative = gain * DERIVATIVE_RESPONSE_TIMES * millis;
-                let max_rate = max_catch_up * cap.limit as f64 / cap.window.min(HOUR).as_secs_f64();
+                let max_rate = catch_up_rate(cap, max_catch_up.unwrap_or(DEFAULT_CATCH_UP));
                 Pid::new(Gains::new(gain, integral, derivative, pace(cap)))
                     .bounded(max_rate, MAX_INTEGRAL_SHARE_OF_PACE * pace(cap))
             }
         }
     }
 
+    /// The units a second that fill `cap` in a campaign of `length`, if catching up is too slow.
+    pub(crate) fn campaign_rate(&self, cap: Cap, length: Duration) -> Option<f64> {
+        let fill_rate = cap.limit as f64 / length.max(self.tick(cap.window)).as_secs_f64();
+        let follows = self.0 == Kind::Paced { max_catch_up: None };
+        (follows && fill_rate > catch_up_rate(cap, DEFAULT_CATCH_UP))
+            .then_some(fill_rate / FINISH_CAMPAIGN_AT)
+    }
+
     /// How much should have been sent in `window` by `now`.
-    pub(super) fn setpoint(&self, window: &Window, now: Duration) -> f64 {
+    pub(crate) fn setpoint(&self, window: &Window, now: Duration) -> f64 {
         let limit = window.cap.limit as f64;
         match self.0 {
             Kind::Classic { .. } => limit,
@@ -108,12 +136,12 @@ impl Controller {
     }
 
     /// Nothing more is sent while a window's use is above this.
-    pub(super) fn ceiling(&self, window: &Window, now: Duration) -> u64 {
+    pub(crate) fn ceiling(&self, window: &Window, now: Duration) -> u64 {
         (self.setpoint(window, now) + (AHEAD_MARGIN * window.cap.limit as f64).max(1.0)) as u64
     }
 
     /// The probability for a PID's `output`, when `arrival_rate` units a second are offered.
-    pub(super) fn probability(&self, output: f64, arrival_rate: f64) -> f64 {
+    pub(crate) fn probability(&self, output: f64, arrival_rate: f64) -> f64 {
         let probability = match self.0 {
             Kind::Classic { .. } => output / 100.0,
             Kind::Paced { .. } => output / arrival_rate,
@@ -123,8 +151,13 @@ impl Controller {
 }
 
 /// The time in which an error is corrected, and over which the arrival rate is averaged.
-pub(super) fn response_time(window: Duration) -> Duration {
+pub(crate) fn response_time(window: Duration) -> Duration {
     window.min(HOUR) / RESPONSE_TIMES_PER_SPAN
+}
+
+/// `caps` per window, or per hour if the window is longer, in units a second.
+pub(super) fn catch_up_rate(cap: Cap, caps: f64) -> f64 {
+    caps * cap.limit as f64 / cap.window.min(HOUR).as_secs_f64()
 }
 
 fn pace(cap: Cap) -> f64 {

@@ -2,16 +2,18 @@
 
 use std::{sync::Arc, time::Duration};
 
-use super::{Cap, Stage, stage::DAY};
+use super::stage::{Allowance, Cap, DAY, Stage};
 use crate::{InvalidSetting, error::require};
 
 const MAX_STAGES: usize = 10_000;
+pub(crate) const DEFAULT_MIN_OUTCOMES: u64 = 100;
 
 /// What moves a plan to its next stage, once the minimum length has passed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Advance {
-    /// Successful sends have used 90% of one of the stage's caps, in one window.
+    /// Successful sends have used 90% of one of the stage's caps, in one window. For a stage with
+    /// a share, [`Plan::min_outcomes`] successes are enough too.
     #[default]
     Volume,
     /// Time alone.
@@ -37,14 +39,14 @@ pub enum Ending {
     /// All traffic goes to the dedicated backend.
     #[default]
     AllDedicated,
-    /// The last stage's caps stay.
+    /// The last stage's caps and share stay.
     KeepLastCap,
 }
 
 /// The stages of a warm-up. Cheap to clone.
 ///
 /// The default has 14: 1,000 a day and 200 an hour at first, and then 1.5 times more in each.
-/// Stages are numbered from 0. A stage ends at a boundary of its longest window.
+/// Stages are numbered from 0. One with no share ends at a boundary of its longest window.
 ///
 /// ```
 /// use tower_sluice::warmup::{Ending, Plan, Stage};
@@ -56,14 +58,15 @@ pub enum Ending {
 #[derive(Clone, Debug, PartialEq)]
 pub struct Plan {
     stages: Arc<[Stage]>,
-    pub(super) min_stage_length: Duration,
-    pub(super) advance: Advance,
-    pub(super) windows: Windows,
-    pub(super) ending: Ending,
-    pub(super) first_stage: usize,
+    pub(crate) min_stage_length: Duration,
+    pub(crate) min_outcomes: u64,
+    pub(crate) advance: Advance,
+    pub(crate) windows: Windows,
+    pub(crate) ending: Ending,
+    pub(crate) first_stage: usize,
     pub(crate) idle_spell: Duration,
     pub(crate) idle_stages: usize,
-    pub(super) revision: u64,
+    pub(crate) revision: u64,
 }
 
 impl Plan {
@@ -71,21 +74,24 @@ impl Plan {
     pub fn new(stages: impl IntoIterator<Item = Stage>) -> Result<Self, InvalidSetting> {
         let plan = Self::unchecked(stages.into_iter().take(MAX_STAGES + 1));
         check_count(plan.stages.len())?;
-        plan.stages.iter().enumerate().try_for_each(|(index, stage)| stage.validate(index))?;
+        for (index, stage) in plan.stages.iter().enumerate() {
+            stage.validate(format_args!("stages[{index}]"))?;
+        }
         Ok(plan)
     }
 
-    /// A plan of `stages` stages, each with `factor` times the caps of the one before.
+    /// A plan of `stages` stages, each with `factor` times the caps and share of the one before.
     pub fn exponential(first: Stage, factor: f64, stages: usize) -> Result<Self, InvalidSetting> {
         require(factor >= 1.0 && factor.is_finite(), "factor", factor, "1 or more, and finite")?;
         check_count(stages)?;
         Self::new((0..stages).map(|index| first.scaled(factor.powi(index as i32))))
     }
 
-    pub(super) fn unchecked(stages: impl IntoIterator<Item = Stage>) -> Self {
+    pub(crate) fn unchecked(stages: impl IntoIterator<Item = Stage>) -> Self {
         Self {
             stages: stages.into_iter().collect(),
             min_stage_length: DAY,
+            min_outcomes: DEFAULT_MIN_OUTCOMES,
             advance: Advance::default(),
             windows: Windows::default(),
             ending: Ending::default(),
@@ -99,6 +105,12 @@ impl Plan {
     /// How long each stage lasts at least. Default: a day, whatever the windows.
     pub fn min_stage_length(self, min_stage_length: Duration) -> Self {
         Self { min_stage_length, ..self }
+    }
+
+    /// How many requests must succeed in a stage with a share before it can end. They are counted
+    /// afresh after a rest. Default: 100.
+    pub fn min_outcomes(self, min_outcomes: u64) -> Self {
+        Self { min_outcomes, ..self }
     }
 
     /// What moves the plan on. Default: volume.
@@ -139,38 +151,47 @@ impl Plan {
     }
 
     /// Whether a running warm-up would behave the same under both plans.
-    pub(super) fn has_same_rules(&self, other: &Self) -> bool {
+    pub(crate) fn has_same_rules(&self, other: &Self) -> bool {
         *self == Self { first_stage: self.first_stage, revision: self.revision, ..other.clone() }
     }
 
     pub(crate) fn validate(&self) -> Result<(), InvalidSetting> {
         self.check_stage("start_at", self.first_stage)?;
+        require(self.min_outcomes >= 1, "min_outcomes", self.min_outcomes, "at least 1")?;
         require(!self.idle_spell.is_zero(), "idle_spell", self.idle_spell, "longer than 0")
     }
 
-    pub(super) fn check_stage(&self, setting: &str, stage: usize) -> Result<(), InvalidSetting> {
+    pub(crate) fn check_stage(&self, setting: &str, stage: usize) -> Result<(), InvalidSetting> {
         let last = self.stages.len() - 1;
         require(stage <= last, setting, stage, format_args!("a stage from 0 to {last}"))
     }
 
-    /// The caps in force at `stage`, which is past the last one when the plan has ended.
-    pub(super) fn caps(&self, stage: usize) -> &[Cap] {
+    /// The limits in force at `stage`, which is past the last one when the plan has ended.
+    pub(crate) fn in_force(&self, stage: usize) -> Option<&Stage> {
         let kept = self.stages.last().filter(|_| self.ending == Ending::KeepLastCap);
-        self.stages.get(stage).or(kept).map_or(&[], Stage::caps)
+        self.stages.get(stage).or(kept)
+    }
+
+    pub(crate) fn caps(&self, stage: usize) -> &[Cap] {
+        self.in_force(stage).map_or(&[], Stage::caps)
+    }
+
+    pub(crate) fn percent(&self, stage: usize) -> Option<f64> {
+        self.in_force(stage)?.percentage()
     }
 
     /// `None` when the plan has ended.
-    pub(super) fn min_length(&self, stage: usize) -> Option<Duration> {
+    pub(crate) fn min_length(&self, stage: usize) -> Option<Duration> {
         Some(self.stages.get(stage)?.min_length.unwrap_or(self.min_stage_length))
     }
 
-    /// The stage that best matches one that had the number `stage`, and this `pace`, in some plan.
-    pub(super) fn stage_matching(&self, pace: f64, stage: usize) -> usize {
-        let pace_of = |stage: &Stage| Cap::pace(stage.caps());
-        if self.stages.get(stage).is_some_and(|same| pace_of(same) == pace) {
+    /// The stage that best matches one that had the number `stage`, and `allowance`, in some plan.
+    pub(crate) fn stage_matching(&self, allowance: Allowance, stage: usize) -> usize {
+        if self.stages.get(stage).is_some_and(|same| same.allowance() == allowance) {
             return stage;
         }
-        self.stages.iter().take_while(|other| pace_of(other) <= pace).count().saturating_sub(1)
+        let is_within = |other: &&Stage| other.allowance().is_within(allowance);
+        self.stages.iter().take_while(is_within).count().saturating_sub(1)
     }
 }
 

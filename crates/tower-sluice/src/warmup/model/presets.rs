@@ -1,6 +1,6 @@
-//! The default plan, and the schedules that mail providers publish.
+//! The default plan, an hour's rollout, and the schedules that mail providers publish.
 
-use std::sync::LazyLock;
+use std::{sync::LazyLock, time::Duration};
 
 use super::{Advance, Plan, Stage, stage::DAY};
 
@@ -45,6 +45,14 @@ impl Default for Plan {
 }
 
 impl Plan {
+    /// A rollout by share: 1, 5, 10, 25, 50 and 75 percent, for ten minutes each, and then all.
+    ///
+    /// Below about 17 requests a second it takes longer, since each stage needs 100 successes.
+    pub fn one_hour() -> Self {
+        shared!(Plan::unchecked([1.0, 5.0, 10.0, 25.0, 50.0, 75.0].map(Stage::percent)))
+            .min_stage_length(Duration::from_secs(600))
+    }
+
     /// SendGrid's schedule, from its "Warming Up an IP Address": hourly caps for 42 days, from 20
     /// to 19,601,056. It advances by the calendar, and starts again after 30 idle days.
     pub fn sendgrid() -> Self {

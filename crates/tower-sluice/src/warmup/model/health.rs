@@ -18,7 +18,7 @@ const PROBES_TO_RECOVER: u8 = 3;
 /// Rests double while probes fail, up to this many times the first.
 const MAX_REST_GROWTH: u32 = 16;
 
-/// Bad news that comes after the response. See [`Handle::report`](super::Handle::report).
+/// Bad news that comes after the response. See [`Handle::report`](crate::warmup::Handle::report).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Signal {
@@ -32,13 +32,24 @@ pub enum Signal {
 ///
 /// An unhealthy backend is rested, and then probed one request at a time until three in a row
 /// succeed. Meanwhile the stage is held.
+///
+/// ```
+/// use tower_sluice::warmup::Health;
+///
+/// let for_a_rollout = Health::default().judge_against_shared(true).roll_back_after(3);
+/// ```
 #[derive(Clone, Debug, PartialEq)]
 pub struct Health {
-    max_failure_share: f64,
+    pub(super) max_failure_share: f64,
     max_bounce_share: f64,
     max_complaint_share: f64,
     rest: Duration,
     pub(super) step_back_after: Duration,
+    pub(crate) judges_against_shared: bool,
+    pub(super) max_failure_ratio: f64,
+    pub(super) max_latency_ratio: f64,
+    pub(super) roll_back_after: Option<u32>,
+    pub(crate) watches_after_end: bool,
 }
 
 impl Default for Health {
@@ -49,6 +60,11 @@ impl Default for Health {
             max_complaint_share: 0.003,
             rest: Duration::from_secs(30),
             step_back_after: 6 * HOUR,
+            judges_against_shared: false,
+            max_failure_ratio: 1.25,
+            max_latency_ratio: 1.2,
+            roll_back_after: None,
+            watches_after_end: false,
         }
     }
 }
@@ -80,7 +96,41 @@ impl Health {
         Self { step_back_after, ..self }
     }
 
-    pub(super) fn validate(&self) -> Result<(), InvalidSetting> {
+    /// Compares the failures and latency of dedicated with those of shared at the same time.
+    ///
+    /// While dedicated looks worse, the stage is held. Once that is beyond chance, the plan steps
+    /// back a stage and the backend rests. Failures that shared has too don't rest it. Default: off.
+    pub fn judge_against_shared(self, judge: bool) -> Self {
+        Self { judges_against_shared: judge, ..self }
+    }
+
+    /// When it is [judged against shared](Self::judge_against_shared), dedicated may fail this many
+    /// times as often. Infinity turns the check off. Default: 1.25.
+    pub fn max_failure_ratio(self, max_failure_ratio: f64) -> Self {
+        Self { max_failure_ratio, ..self }
+    }
+
+    /// The same for the latency of a typical success. Default: 1.2.
+    pub fn max_latency_ratio(self, max_latency_ratio: f64) -> Self {
+        Self { max_latency_ratio, ..self }
+    }
+
+    /// Ends the rollout as rolled back at this many setbacks: all traffic then goes to shared until
+    /// [`Handle::restart`](crate::warmup::Handle::restart). Default: never.
+    ///
+    /// Each rest is a setback, also one that follows a failed probe. They are forgotten when the
+    /// plan gets past the highest stage that had one.
+    pub fn roll_back_after(self, setbacks: u32) -> Self {
+        Self { roll_back_after: Some(setbacks), ..self }
+    }
+
+    /// Keeps these rules in force after the plan has ended. Shared then takes the traffic while
+    /// dedicated is unhealthy or not ready. Default: off.
+    pub fn watch_after_end(self, watch: bool) -> Self {
+        Self { watches_after_end: watch, ..self }
+    }
+
+    pub(crate) fn validate(&self) -> Result<(), InvalidSetting> {
         for (name, share) in [
             ("max_failure_share", self.max_failure_share),
             ("max_bounce_share", self.max_bounce_share),
@@ -88,37 +138,52 @@ impl Health {
         ] {
             require((0.0..=1.0).contains(&share), name, share, "from 0 to 1")?;
         }
+        for (name, ratio) in [
+            ("max_failure_ratio", self.max_failure_ratio),
+            ("max_latency_ratio", self.max_latency_ratio),
+        ] {
+            require(ratio > 1.0, name, ratio, "above 1")?;
+        }
+        require(self.roll_back_after != Some(0), "roll_back_after", 0, "at least 1")?;
         require(self.rest <= LONGEST_SPAN, "rest", self.rest, "at most 100 years")?;
         let patience = self.step_back_after;
         require(!patience.is_zero(), "step_back_after", patience, "longer than 0")
     }
 
     /// The next rest, when trouble has lasted for `trouble`.
-    pub(super) fn rest_after(&self, trouble: Duration) -> Duration {
+    pub(crate) fn rest_after(&self, trouble: Duration) -> Duration {
         (trouble + self.rest).min((self.rest * MAX_REST_GROWTH).min(LONGEST_SPAN))
     }
 }
 
 /// The backend is unhealthy: it gets nothing before `until`, and probes from then on.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) struct Rest {
-    pub(super) since: Duration,
-    pub(super) until: Duration,
+pub(crate) struct Rest {
+    pub(crate) since: Duration,
+    pub(crate) until: Duration,
+}
+
+/// The rests that count toward a rollback.
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(crate) struct Setbacks {
+    pub(crate) count: u32,
+    /// The highest stage that had one.
+    pub(crate) stage: u32,
 }
 
 /// Recent sends, and the late signals about them.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Signals {
-    pub(super) sent: u64,
-    pub(super) bounces: u64,
-    pub(super) complaints: u64,
+pub(crate) struct Signals {
+    pub(crate) sent: u64,
+    pub(crate) bounces: u64,
+    pub(crate) complaints: u64,
     /// When they were first too many in this stage.
-    pub(super) bad_since: Option<Duration>,
+    pub(crate) bad_since: Option<Duration>,
 }
 
 impl Signals {
     /// Returns whether they are now too many, and if so counts them afresh.
-    pub(super) fn add(&mut self, signal: Signal, count: u64, health: &Health) -> bool {
+    pub(crate) fn add(&mut self, signal: Signal, count: u64, health: &Health) -> bool {
         let (total, max_share) = match signal {
             Signal::Bounce => (&mut self.bounces, health.max_bounce_share),
             Signal::Complaint => (&mut self.complaints, health.max_complaint_share),
@@ -132,7 +197,7 @@ impl Signals {
     }
 
     /// Signals about the last stage's sends are still to come, so those fade and don't vanish.
-    pub(super) fn start_next_stage(&mut self) {
+    pub(crate) fn start_next_stage(&mut self) {
         let Self { sent, bounces, complaints, .. } = *self;
         *self = Self {
             sent: sent / 2,
@@ -145,19 +210,19 @@ impl Signals {
 
 /// What this process has lately seen of the dedicated backend.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Watch {
+pub(crate) struct RecentOutcomes {
     /// One bit for each outcome, the newest lowest, and set for a failure.
     failures: u32,
     outcomes: u32,
     good_probes: u8,
     /// A probe is in flight, and no other starts before this.
-    pub(super) next_probe_at: Duration,
+    pub(crate) next_probe_at: Duration,
 }
 
-impl Watch {
+impl RecentOutcomes {
     /// Returns whether the backend is now unhealthy.
     #[inline]
-    pub(super) fn note(&mut self, failed: bool, health: &Health) -> bool {
+    pub(crate) fn note(&mut self, failed: bool, health: &Health) -> bool {
         self.failures = (self.failures << 1 | u32::from(failed)) & ((1 << RECENT_OUTCOMES) - 1);
         self.outcomes = (self.outcomes + 1).min(RECENT_OUTCOMES);
         let failures = self.failures.count_ones();
@@ -167,12 +232,12 @@ impl Watch {
     }
 
     /// A probe that never ends must not block the next for good.
-    pub(super) fn start_probe(&mut self, now: Duration, health: &Health) {
+    pub(crate) fn start_probe(&mut self, now: Duration, health: &Health) {
         self.next_probe_at = now + health.rest;
     }
 
     /// Returns whether the backend has now recovered.
-    pub(super) fn note_good_probe(&mut self) -> bool {
+    pub(crate) fn note_good_probe(&mut self) -> bool {
         self.good_probes += 1;
         self.good_probes >= PROBES_TO_RECOVER
     }

@@ -1,0 +1,359 @@
+//! One running warm-up: the lock around its [`State`], its telemetry, and its background work.
+//!
+//! [`Warmup::with`] is the one way to read or change the state. On unlocking, it publishes what has
+//! changed, and starts what the store is due. So nothing else has to remember to.
+//!
+//! Invariants:
+//! - One exchange with the store runs at a time, and at most one task is started for the next.
+//! - If an exchange will be due with no request to prompt it, a timer is set for it.
+//! - With no store there is no task and no timer.
+//!
+//! Lock order: a pool's services, its members, a table of keys, a warm-up. Wakers and tasks are
+//! run outside a warm-up's lock.
+
+use std::{
+    mem,
+    sync::{Arc, Weak, atomic::Ordering::SeqCst},
+    time::{Duration, UNIX_EPOCH},
+};
+
+use fastrand::Rng;
+use tokio::{runtime, time::sleep};
+
+use super::{
+    context::{Context, overall_name},
+    lease::{Draft, LeaseState, Record},
+    model::{Plan, Rules},
+    state::{News, State},
+    store::{Store, StoreError, StoreKey},
+    telemetry::{Reported, Subject},
+};
+use crate::{
+    clock::{LONGEST_SPAN, Stamp},
+    keyed::Keyed,
+    sync::{AtomicBool, Mutex, MutexGuard},
+};
+
+/// Each lost race means that another process got through, so this many is a crowd, not a fault.
+const MAX_ATTEMPTS: u32 = 32;
+
+/// While an exchange is under way, what it will settle still looks due.
+const MIN_TIMER: Duration = Duration::from_millis(100);
+
+/// Ids stay below this, so that JSON and Lua can hold them exactly.
+const ID_RANGE: u64 = 1 << 53;
+
+pub(super) struct Warmup {
+    pub(super) context: Arc<Context>,
+    pub(super) subject: Subject,
+    /// Copies of the state, to be read without the lock.
+    is_warm: AtomicBool,
+    is_running: AtomicBool,
+    locked: Mutex<Locked>,
+    /// Held for the length of an exchange. With no store there is none.
+    turn: Option<Box<tokio::sync::Mutex<()>>>,
+}
+
+struct Locked {
+    state: State,
+    reported: Reported,
+    has_sync_task: bool,
+    /// The wall time for which the earliest timer is set.
+    timer: Stamp,
+}
+
+/// Who wants an exchange.
+#[derive(Clone, Copy, PartialEq)]
+enum Initiator {
+    Background,
+    User,
+}
+
+impl Warmup {
+    pub(super) fn new(
+        context: Arc<Context>,
+        subject: Subject,
+        plan: Arc<Plan>,
+        rng: Rng,
+    ) -> Arc<Self> {
+        let lease = context.storage.as_ref().map(|it| LeaseState::new(it.is_multi_process));
+        let turn = lease.is_some().then(Box::default);
+        let state = State::new(plan, lease, rng, context.origin, context.elapsed());
+        let locked = Locked {
+            state,
+            reported: Reported::default(),
+            has_sync_task: false,
+            timer: Stamp::NEVER,
+        };
+        Arc::new(Self {
+            context,
+            subject,
+            is_warm: AtomicBool::new(false),
+            is_running: AtomicBool::new(false),
+            locked: Mutex::new(locked),
+            turn,
+        })
+    }
+
+    /// Whether the plan has ended, and every request is to go dedicated.
+    #[inline]
+    pub(super) fn is_warm(&self) -> bool {
+        self.is_warm.load(SeqCst)
+    }
+
+    /// Whether it has been loaded, and is neither paused nor shut down.
+    pub(super) fn is_running(&self) -> bool {
+        self.is_running.load(SeqCst)
+    }
+
+    /// Lends the state to `access`, and then acts on what that has changed.
+    #[inline(always)]
+    pub(super) fn with<R>(self: &Arc<Self>, access: impl FnOnce(&mut State, &Rules) -> R) -> R {
+        let mut locked = self.locked.lock();
+        let result = access(&mut locked.state, &self.context.rules);
+        let Locked { state, reported, .. } = &mut *locked;
+        if state.news == News::Sent {
+            state.news = News::None;
+            reported.sent(state);
+        }
+        if state.news != News::None || state.lease.is_some() {
+            self.settle(locked);
+        }
+        result
+    }
+
+    fn settle(self: &Arc<Self>, mut locked: MutexGuard<'_, Locked>) {
+        let has_cooled =
+            mem::take(&mut locked.state.news) == News::Anything && self.publish(&mut locked);
+        let (task, origin) = (locked.claim_task(), locked.state.origin);
+        drop(locked);
+        if has_cooled && matches!(self.subject, Subject::Backend) {
+            self.context.no_longer_warm.notify_waiters();
+        }
+        if let Some((runtime, job)) = task {
+            let claim = Claim { warmup: Arc::downgrade(self), job };
+            match job {
+                Job::Sync => runtime.spawn(claim.sync(self.clone())),
+                Job::Timer(due) => {
+                    let now = origin + self.context.elapsed();
+                    runtime.spawn(claim.wait(due.time().saturating_sub(now)))
+                }
+            };
+        }
+    }
+
+    /// Returns whether it has stopped being warm.
+    fn publish(&self, Locked { state, reported, .. }: &mut Locked) -> bool {
+        let (is_warm, is_running) = (state.is_warm(), state.is_live() && !state.progress.paused);
+        let was_warm = self.is_warm.swap(is_warm, SeqCst);
+        let was_running = self.is_running.swap(is_running, SeqCst);
+        let stops_its_keys = matches!(self.subject, Subject::Backend) && is_running != was_running;
+        if let Some(membership) = &self.context.membership
+            && (is_warm != was_warm || stops_its_keys)
+        {
+            membership.pool_version.fetch_add(1, SeqCst);
+        }
+        if state.is_live() {
+            reported.catch_up(&self.context.telemetry, &self.subject, state);
+        }
+        was_warm && !is_warm
+    }
+
+    /// An exchange that the user waits for. With no store it does nothing.
+    pub(super) async fn sync(self: Arc<Self>) -> Result<(), StoreError> {
+        self.exchange(Initiator::User).await
+    }
+
+    /// Waits until no exchange is under way.
+    pub(super) async fn take_turn(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
+        Some(self.turn.as_ref()?.lock().await)
+    }
+
+    async fn exchange(self: &Arc<Self>, initiator: Initiator) -> Result<(), StoreError> {
+        let Some(_turn) = self.take_turn().await else { return Ok(()) };
+        let context = &*self.context;
+        let store = context.store();
+        let draft = self.with(|state, rules| {
+            state.update(context.elapsed(), rules, |state| {
+                let lease = state.lease.as_mut()?;
+                if store.is_none() || (state.shut_down && initiator == Initiator::Background) {
+                    lease.stop_syncing();
+                    return None;
+                }
+                let prepares_for_traffic = initiator == Initiator::User && !state.shut_down;
+                if prepares_for_traffic {
+                    lease.want_first_unit();
+                }
+                let draft = lease.begin(state.plan.clone(), state.progress.clone(), state.origin);
+                Some((draft, prepares_for_traffic))
+            })
+        });
+        let (Some((storage, store)), Some((draft, keeps_blank))) = (store, draft) else {
+            return Ok(());
+        };
+
+        let overall = matches!(self.subject, Subject::Overall).then(|| overall_name(&storage.name));
+        let key = StoreKey::new(overall.as_deref().unwrap_or(&storage.name), self.subject.key());
+        let mut exchange = Exchange { warmup: self, draft: Some(draft), is_swapping: false };
+        let result = exchange.run(&*store, key, keeps_blank).await;
+        drop(exchange);
+        let was_failing = storage.is_failing.swap(result.is_err(), SeqCst);
+        match &result {
+            Err(error) => {
+                context.telemetry.store_failed(error, !was_failing);
+                let message = error.to_string().into();
+                self.with(|state, _| state.lease.as_mut().map(|it| it.error.replace(message)));
+            }
+            Ok(()) if was_failing => context.telemetry.store_recovered(),
+            Ok(()) => {}
+        }
+        result
+    }
+}
+
+impl Keyed for Warmup {
+    fn key(&self) -> &[u8] {
+        self.subject.key().unwrap_or_default().as_bytes()
+    }
+
+    fn may_evict(self: &Arc<Self>) -> bool {
+        let elapsed = self.context.elapsed();
+        self.with(|state, rules| state.update(elapsed, rules, |it| it.prepare_for_eviction(rules)))
+    }
+}
+
+#[derive(Clone, Copy)]
+enum Job {
+    Sync,
+    /// Brings the state up to date at this wall time, which may make a sync due.
+    Timer(Stamp),
+}
+
+impl Locked {
+    /// The background job that is due and has no task yet. Outside a runtime it is left for later.
+    fn claim_task(&mut self) -> Option<(runtime::Handle, Job)> {
+        let lease = self.state.lease.as_ref().filter(|_| !self.has_sync_task)?;
+        let job = if lease.wants_sync_now() {
+            Job::Sync
+        } else {
+            Job::Timer(Some(Stamp::of(lease.next_sync_at())).filter(|&due| due < self.timer)?)
+        };
+        let runtime = runtime::Handle::try_current().ok()?;
+        match job {
+            Job::Sync => self.has_sync_task = true,
+            Job::Timer(due) => self.timer = due,
+        }
+        Some((runtime, job))
+    }
+}
+
+/// A claim on a job. It ends when this is dropped, even if that is with the task's runtime.
+struct Claim {
+    warmup: Weak<Warmup>,
+    job: Job,
+}
+
+impl Claim {
+    async fn sync(self, warmup: Arc<Warmup>) {
+        let delay = warmup.context.store().map_or(Duration::ZERO, |(_, store)| store.write_delay());
+        let delay = delay.min(LONGEST_SPAN);
+        warmup.with(|state, _| state.lease.as_mut().map(|it| it.write_delay = Stamp::of(delay)));
+        if !delay.is_zero() {
+            sleep(delay).await;
+        }
+        // An error is logged, and shows in the snapshot.
+        let _ = warmup.exchange(Initiator::Background).await;
+        drop(self);
+        warmup.with(|_, _| ());
+    }
+
+    /// It doesn't keep its warm-up alive, so that a key can be evicted meanwhile.
+    async fn wait(self, wait: Duration) {
+        sleep(wait.clamp(MIN_TIMER, LONGEST_SPAN)).await;
+        let Some(warmup) = self.warmup.upgrade() else { return };
+        drop(self);
+        warmup.with(|state, rules| state.update(warmup.context.elapsed(), rules, |_| ()));
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        // This must start no task: a runtime that is shutting down would drop that one at once.
+        let Some(warmup) = self.warmup.upgrade() else { return };
+        let locked = &mut *warmup.locked.lock();
+        match self.job {
+            Job::Sync => locked.has_sync_task = false,
+            Job::Timer(due) if due == locked.timer => locked.timer = Stamp::NEVER,
+            Job::Timer(_) => {}
+        }
+    }
+}
+
+/// An exchange that is under way. If it fails or is dropped, its journal goes back.
+struct Exchange<'a> {
+    warmup: &'a Arc<Warmup>,
+    draft: Option<Draft>,
+    /// The store may or may not have the draft's changes.
+    is_swapping: bool,
+}
+
+impl Exchange<'_> {
+    async fn run(
+        &mut self,
+        store: &dyn Store,
+        key: StoreKey<'_>,
+        keeps_blank: bool,
+    ) -> Result<(), StoreError> {
+        let (warmup, context) = (self.warmup, &*self.warmup.context);
+        for attempt in 0..MAX_ATTEMPTS {
+            let Some(draft) = &self.draft else { break };
+            let asked_at = context.elapsed();
+            let loaded = store.load(key).await?;
+            let expected = loaded.record.as_ref().map(Record::id);
+            let store_time = loaded.now.and_then(|now| now.duration_since(UNIX_EPOCH).ok());
+            let proposal = draft.propose(loaded.record, store_time, asked_at, &context.rules);
+            let mut proposal = proposal.map_err(|conflict| {
+                StoreError::new(format!(
+                    "warm-up `{}` is stored with a different plan under the same revision, {}; \
+                     give the newer plan a higher revision",
+                    key.name, conflict.revision
+                ))
+            })?;
+            proposal.record.id = fastrand::u64(1..ID_RANGE);
+
+            // A key that has never sent is not worth a record. A file drops one that it is given.
+            let is_blank = key.key.is_some() && proposal.record.is_blank();
+            let skips_swap = is_blank && expected.is_none() && !keeps_blank;
+            proposal.is_kept = !is_blank || (context.is_multi_process() && !skips_swap);
+            self.is_swapping = true;
+            if skips_swap || store.swap(key, expected, &proposal.record).await? {
+                if proposal.restores {
+                    context.telemetry.store_lost_progress();
+                }
+                warmup.with(|state, rules| state.commit(draft, proposal, context.elapsed(), rules));
+                self.draft = None;
+                return Ok(());
+            }
+            self.is_swapping = false;
+            // Backing off by a random part of the time taken thins out a crowd.
+            let share = warmup.with(|state, _| state.steering.random());
+            let taken = context.elapsed().saturating_sub(asked_at);
+            sleep(taken.mul_f64(share * f64::from(attempt))).await;
+        }
+        Err(StoreError::new("too many processes are writing this warm-up at once"))
+    }
+}
+
+impl Drop for Exchange<'_> {
+    fn drop(&mut self) {
+        let Some(mut draft) = self.draft.take() else { return };
+        if self.is_swapping {
+            draft.drop_credits();
+        }
+        let elapsed = self.warmup.context.elapsed();
+        self.warmup.with(|state, _| {
+            let now = state.origin + elapsed;
+            state.lease.as_mut().map(|lease| lease.abort(draft, now))
+        });
+    }
+}

@@ -1,0 +1,1 @@
+//! Leases, with no runtime and no store.
