@@ -11,6 +11,9 @@ mod gateway;
 #[path = "../../examples/llm_client.rs"]
 #[expect(dead_code, reason = "its `main` is not called")]
 mod llm_client;
+#[path = "../../examples/smtp/main.rs"]
+#[expect(dead_code, reason = "its `main` is not called")]
+mod smtp;
 
 use std::{net::SocketAddr, sync::Arc};
 
@@ -22,6 +25,8 @@ use axum::{
 };
 use futures_util::future::join_all;
 use tokio::{sync::Barrier, task::JoinSet};
+use tower::ServiceExt;
+use tower_sluice::warmup::{Plan, Stage, Status};
 
 use crate::support::*;
 
@@ -103,4 +108,41 @@ async fn in_the_llm_client_a_key_that_is_paused_or_failing_holds_up_no_other() {
         join_all([(); 15].map(|()| llm.complete("good", "Hello"))).await.iter().all(Result::is_ok)
     );
     assert!(!paused.is_finished() && !out_of_quota.is_finished() && meter.total() == 1);
+}
+
+#[tokio::test]
+async fn in_the_smtp_sender_a_provider_that_defers_rests_only_itself_and_the_admin_route_pauses() {
+    let shared = smtp::Relay::start(None).await.unwrap();
+    let new = [("new", smtp::Relay::start(Some("outlook.com")).await.unwrap().address)];
+    let (plan, directory) =
+        (Plan::new([Stage::percent(100.0)]).unwrap(), tempfile::tempdir().unwrap());
+    let (cap, state) = (Stage::per_day(1_000_000_000), directory.path().join("state"));
+    let (mailer, handle) = smtp::mailer(shared.address, &new, plan, cap, &state).await.unwrap();
+    // Whether the new relay took it, or the error. A cold start sends some to shared.
+    let send = async |domain| {
+        let receipt = mailer.clone().oneshot(smtp::mail_to(domain, 2).unwrap()).await;
+        receipt.map(|it| it.member.is_some()).map_err(|error| error.to_string())
+    };
+    let status = async |key| handle.peek(key).await.unwrap().map(|it| it.status);
+
+    while status("microsoft").await != Some(Status::Unhealthy) {
+        assert!(send("outlook.com").await.map_or_else(|error| error.contains("451"), |new| !new));
+    }
+    assert_eq!(send("outlook.com").await, Ok(false));
+    while !send("GMail.com").await.unwrap() {}
+    while !send("small.example").await.unwrap() {}
+    for _ in 0..30 {
+        assert!(send("typo.invalid").await.unwrap_err().contains("550"));
+    }
+    assert_ne!(status("other").await, Some(Status::Unhealthy));
+
+    let url = format!("http://{}/warmup", serve(smtp::admin(handle.clone())).await);
+    let admin = reqwest::Client::builder().no_proxy().build().unwrap();
+    admin.post(format!("{url}/pause")).send().await.unwrap().error_for_status().unwrap();
+    let shown = admin.get(url).send().await.unwrap().bytes().await.unwrap();
+    let shown: serde_json::Value = serde_json::from_slice(&shown).unwrap();
+    assert_eq!(
+        (&shown["new to google"]["status"], send("gmail.com").await),
+        (&"paused".into(), Ok(false))
+    );
 }

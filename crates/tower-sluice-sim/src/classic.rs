@@ -19,7 +19,7 @@ use tower_sluice::{
     warmup::{Controller, Gains, Pid, Plan, Stage},
 };
 
-use crate::{engine, report::table};
+use crate::{engine, table::table};
 
 const CAP: u64 = 350;
 const TICK: Duration = Duration::from_millis(50);

@@ -10,12 +10,14 @@ mod plot;
 mod reference;
 mod report;
 mod rivals;
+mod rollout;
 mod run;
 mod scenario;
 mod scoreboard;
 mod stack;
 mod store;
 mod sweep;
+mod table;
 mod traffic;
 
 use std::{
@@ -30,8 +32,9 @@ use serde::Serialize;
 
 use self::{
     reference::References,
-    report::{Report, table},
+    report::Report,
     scenario::{Algorithm, Scenario, builtin},
+    table::table,
 };
 
 /// Runs tower-sluice's real layers against model backends and traffic, on virtual time.

@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use crate::{
     backend::{BACKLOG_IN_BURSTS, Conditions},
-    run::{Recording, Sample, Window},
+    rollout::Window,
+    run::{Recording, Sample},
     scenario::{Scenario, values::words},
     traffic::Ending,
 };
@@ -34,6 +35,9 @@ words!(Measure {
     Dedicated = "dedicated",
     BusiestMinute = "busiest_minute",
     Stages = "stages",
+    PeakShare = "peak_share",
+    Finished = "finished",
+    RolledBack = "rolled_back",
 });
 
 /// Another run of the same scenario, to compare with.
@@ -77,7 +81,7 @@ impl Measure {
     pub fn combine(self, mut values: Vec<f64>) -> Option<f64> {
         values.sort_by(f64::total_cmp);
         match self {
-            Self::Overshoot => values.last().copied(),
+            Self::Overshoot | Self::PeakShare => values.last().copied(),
             Self::BusiestMinute => values.get(values.len() / 2).copied(),
             _ => ratio(values.iter().sum(), values.len() as f64),
         }
@@ -116,6 +120,9 @@ impl<'a> Stretch<'a> {
         let change = |read: fn(&Sample) -> f64| read(last) - read(first);
         let backend = self.recording.backend.as_ref();
         let seconds = (last.at - first.at).as_secs_f64();
+        let rollout = self.recording.rollout.as_ref();
+        let has_come =
+            |second: Option<u64>| f64::from(second.is_some_and(|it| it <= last.at.as_secs()));
         match measure {
             Measure::Goodput => ratio(
                 self.successes().sum(),
@@ -198,6 +205,9 @@ impl<'a> Stretch<'a> {
                 measure.combine(self.longest_windows().map(|it| self.busiest_minute(it)).collect())
             }
             Measure::Stages => self.scenario.warmup.as_ref().map(|_| change(|it| it.stage as f64)),
+            Measure::PeakShare => rollout?.peak_share(),
+            Measure::Finished => Some(has_come(rollout?.finished_at_second)),
+            Measure::RolledBack => Some(has_come(rollout?.rolled_back_at_second)),
         }
     }
 

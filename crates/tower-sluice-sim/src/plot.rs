@@ -64,7 +64,7 @@ pub fn draw(
                 .collect(),
         ));
     }
-    if preview.is_some() {
+    if scenario.warmup.is_some() {
         panels.push(("% dedicated", vec![("", figure(Measure::Dedicated, 100.0))]));
     }
 

@@ -8,8 +8,10 @@ use crate::{
     classes::ClassFigures,
     measure::{Measure, Stretch, ratio},
     reference::References,
+    rollout::Rollout,
     run::Recording,
     scenario::{Algorithm, Scenario, Target},
+    table::table,
 };
 
 #[derive(Clone, Debug, Serialize)]
@@ -30,6 +32,9 @@ pub struct Report {
     /// For a warm-up, of the first seed.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub warmup: Option<Preview>,
+    /// In place of `warmup`, if the plan has a stage with a share.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rollout: Option<Rollout>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -106,13 +111,14 @@ impl Report {
         let end = scenario.duration.0;
         let whole = Stretch::new(scenario, recording, Duration::ZERO, end);
         let (traffic, has_backend) = (&scenario.traffic, scenario.backend.is_some());
-        let groups: [(bool, &[Measure]); 6] = [
+        let groups: [(bool, &[Measure]); 7] = [
             (has_backend, &[Goodput, Latency, Refused, Rejected]),
             (has_backend && traffic.is_open_loop(), &[Wait, Time, P99]),
             (references.unlimited.is_some(), &[TimeVsUnlimited, P99VsUnlimited]),
             (references.expert.is_some(), &[GoodputVsExpert, LatencyVsExpert]),
             (has_backend && traffic.clients.0 > 1, &[Fairness]),
             (scenario.warmup.is_some(), &[Fill, Gap, Overshoot, Dedicated]),
+            (recording.rollout.is_some(), &[PeakShare, Finished, RolledBack]),
         ];
         let measures =
             groups.into_iter().filter(|(applies, _)| *applies).flat_map(|(_, measures)| measures);
@@ -140,7 +146,9 @@ impl Report {
             stopped_early: recording.samples.last().is_some_and(|last| last.at < end),
             targets: scenario.targets.iter().map(verdict).collect(),
             classes: ClassFigures::all(scenario, recording),
-            warmup: scenario.warmup.as_ref().map(|_| Preview::new(whole, recording)),
+            warmup: (scenario.warmup.is_some() && recording.rollout.is_none())
+                .then(|| Preview::new(whole, recording)),
+            rollout: recording.rollout.clone(),
         }
     }
 
@@ -184,6 +192,7 @@ impl Report {
             parts.push(table(&ClassFigures::HEADER, self.classes.iter().map(ClassFigures::cells)));
         }
         parts.extend(self.warmup.as_ref().map(Preview::to_text));
+        parts.extend(self.rollout.as_ref().map(Rollout::to_text));
         if !self.targets.is_empty() {
             parts.push(table(&["target", "measured", ""], self.targets.iter().map(Verdict::cells)));
         }
@@ -231,21 +240,4 @@ impl Preview {
             table(&["stage", "first day", "windows", "cap", "best window", "total sent"], rows)
         )
     }
-}
-
-/// A Markdown table, aligned so that it reads well as text too.
-pub fn table(header: &[&str], rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let mut rows: Vec<_> =
-        [header.iter().map(ToString::to_string).collect()].into_iter().chain(rows).collect();
-    let width = |column: usize| {
-        rows.iter().map(|row| row[column].chars().count()).max().unwrap_or(0).max(1)
-    };
-    let widths: Vec<_> = (0..header.len()).map(width).collect();
-    rows.insert(1, widths.iter().map(|&width| "-".repeat(width)).collect());
-    let line = |row: &Vec<String>| {
-        let cells: Vec<_> =
-            row.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")).collect();
-        format!("| {} |\n", cells.join(" | "))
-    };
-    rows.iter().map(line).collect()
 }

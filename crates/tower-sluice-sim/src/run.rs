@@ -9,10 +9,12 @@ use std::{
 
 use anyhow::{Result, anyhow, ensure};
 use fastrand::Rng;
+use tower_sluice::warmup::{Snapshot, Status};
 
 use crate::{
     backend::{Backend, Counts},
     engine,
+    rollout::{Rollout, Window},
     scenario::{self, MAX_CALLERS, MAX_REQUESTS, Scenario},
     stack::{Stack, World},
     store::ModelStore,
@@ -21,6 +23,8 @@ use crate::{
 
 /// The run is sampled this many times, and at the edges of its targets.
 pub const SAMPLES: u32 = 600;
+/// A rollout is looked at every second, or in a long run this many times.
+const SHARE_SAMPLES: u32 = 100_000;
 
 /// A run stops early when the backend has refused this many requests, and most of all. More of the
 /// same would take minutes and tell nothing.
@@ -39,15 +43,6 @@ pub struct Sample {
     pub stage: usize,
 }
 
-/// One window of one of a warm-up's caps.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Window {
-    pub start: Duration,
-    pub length: Duration,
-    pub cap: u64,
-    pub stage: usize,
-}
-
 #[derive(Debug)]
 pub struct Recording {
     pub samples: Vec<Sample>,
@@ -60,6 +55,8 @@ pub struct Recording {
     pub dedicated: Vec<Duration>,
     /// When the warm-up's plan ended.
     pub finished_at: Option<Duration>,
+    /// If the plan has a stage with a share.
+    pub rollout: Option<Rollout>,
 }
 
 struct Cast {
@@ -69,6 +66,7 @@ struct Cast {
     tally: Rc<Tally>,
     stacks: RefCell<Vec<Rc<RefCell<Stack>>>>,
     windows: RefCell<(Vec<Window>, Option<Duration>)>,
+    rollout: RefCell<Option<Rollout>>,
 }
 
 pub fn run(scenario: &Scenario, seed: u64) -> Result<Recording> {
@@ -78,6 +76,10 @@ pub fn run(scenario: &Scenario, seed: u64) -> Result<Recording> {
     let world = World {
         backend: scenario
             .backend
+            .as_ref()
+            .map(|spec| Backend::new(spec, clients, rng.fork().get_seed())),
+        shared: scenario
+            .shared
             .as_ref()
             .map(|spec| Backend::new(spec, clients, rng.fork().get_seed())),
         store: scenario
@@ -95,6 +97,7 @@ pub fn run(scenario: &Scenario, seed: u64) -> Result<Recording> {
             tally,
             stacks: RefCell::default(),
             windows: RefCell::default(),
+            rollout: RefCell::default(),
         });
         cast.start(&mut rng)?;
         let samples = cast.sample().await?;
@@ -104,8 +107,14 @@ pub fn run(scenario: &Scenario, seed: u64) -> Result<Recording> {
         );
         let calls = cast.tally.calls.as_ref().map(RefCell::take).unwrap_or_default();
         let backend = cast.world.backend.as_ref().map(|it| it.history());
-        Ok(Recording { samples, calls, backend, windows, dedicated, finished_at })
+        let mut rollout = cast.rollout.take();
+        rollout.iter_mut().for_each(|rollout| rollout.count(&dedicated));
+        Ok(Recording { samples, calls, backend, windows, dedicated, finished_at, rollout })
     })?
+}
+
+fn is_known(snapshot: &Snapshot) -> bool {
+    !matches!(snapshot.status, Status::Loading | Status::ShutDown | Status::StoreFailing(_))
 }
 
 impl Cast {
@@ -151,7 +160,12 @@ impl Cast {
                 engine::spawn(self.clone().restart(every.0, is_graceful, rng.fork()));
             }
         }
-        engine::spawn(self.clone().watch_windows());
+        let plan = self.scenario.warmup.as_ref().and_then(|it| it.plan.as_ref());
+        if plan.is_some_and(|plan| plan.stages().iter().any(|it| it.percentage().is_some())) {
+            engine::spawn(self.clone().watch_shares());
+        } else {
+            engine::spawn(self.clone().watch_windows());
+        }
         Ok(())
     }
 
@@ -180,17 +194,28 @@ impl Cast {
         }
     }
 
-    fn warmup_snapshot(&self) -> Option<tower_sluice::warmup::Snapshot> {
+    fn warmup_snapshot(&self) -> Option<Snapshot> {
         Some(self.stacks.borrow()[0].borrow().warmup.as_ref()?.snapshot())
+    }
+
+    /// A stage with a share can end at any time, so this looks often.
+    async fn watch_shares(self: Rc<Self>) {
+        let interval = (self.scenario.duration.0 / SHARE_SAMPLES).max(Duration::from_secs(1));
+        while let Some(snapshot) = self.warmup_snapshot() {
+            if is_known(&snapshot) {
+                let (mut rollout, mut windows) =
+                    (self.rollout.borrow_mut(), self.windows.borrow_mut());
+                rollout.get_or_insert_default().note(&snapshot, engine::now(), &mut windows.0);
+            }
+            engine::sleep(interval).await;
+        }
     }
 
     /// Notes each window's cap. What was sent in it is counted apart from the layer.
     async fn watch_windows(self: Rc<Self>) {
-        use tower_sluice::warmup::Status::{Loading, ShutDown, StoreFailing};
-
         let mut start = Duration::ZERO;
         while let Some(snapshot) = self.warmup_snapshot() {
-            if matches!(snapshot.status, Loading | ShutDown | StoreFailing(_)) {
+            if !is_known(&snapshot) {
                 engine::sleep(Duration::from_millis(100)).await;
                 continue;
             }

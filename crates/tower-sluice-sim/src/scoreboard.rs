@@ -5,8 +5,9 @@ use anyhow::Result;
 use crate::{
     batch::{Job, run_all},
     measure::Measure,
-    report::{Report, cell, table},
+    report::{Report, cell},
     scenario::{Algorithm, builtin},
+    table::table,
 };
 
 #[derive(Debug, clap::Args)]

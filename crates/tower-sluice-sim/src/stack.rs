@@ -32,6 +32,8 @@ type Unread = BoxCloneService<Request, Reply, BoxError>;
 #[derive(Clone, Default)]
 pub struct World {
     pub backend: Option<Arc<Backend>>,
+    /// A warm-up's shared backend. With none, it answers at once.
+    pub shared: Option<Arc<Backend>>,
     pub store: Option<Arc<ModelStore>>,
     /// When each request reached a warm-up's dedicated side.
     pub dedicated: Arc<Mutex<Vec<Duration>>>,
@@ -89,6 +91,20 @@ where
     service.and_then(Reply::read_to_end).boxed_clone()
 }
 
+/// A client for `backend`, with the traffic's timeout. With no backend, it is answered at once.
+fn connect(backend: Option<Arc<Backend>>, scenario: &Scenario) -> Unread {
+    let client = match backend {
+        Some(backend) => service_fn(move |request| backend.clone().call(request))
+            .map_err(Into::into)
+            .boxed_clone(),
+        None => service_fn(|_| ready(Ok(Reply::default()))).boxed_clone(),
+    };
+    match scenario.traffic.timeout {
+        Some(timeout) => TimeoutLayer::new(timeout.0).layer(client).boxed_clone(),
+        None => client,
+    }
+}
+
 fn limited(
     client: Unread,
     spec: &Limit,
@@ -142,15 +158,7 @@ impl Stack {
         wall_time: SystemTime,
         seed: u64,
     ) -> Result<Self, Fault> {
-        let mut client = match world.backend.clone() {
-            Some(backend) => service_fn(move |request| backend.clone().call(request))
-                .map_err(Into::into)
-                .boxed_clone(),
-            None => service_fn(|_| ready(Ok(Reply::default()))).boxed_clone(),
-        };
-        if let Some(timeout) = scenario.traffic.timeout {
-            client = TimeoutLayer::new(timeout.0).layer(client).boxed_clone();
-        }
+        let client = connect(world.backend.clone(), scenario);
         let (client, limit) = match scenario.limit.filter(|it| it.algorithm != Algorithm::Unlimited)
         {
             Some(spec) => limited(client, &spec, &scenario.traffic.classes, wall_time)
@@ -199,7 +207,13 @@ impl Stack {
             builder = builder.store(store.clone());
         }
         let layer = builder.cost(move |_: &Request| cost).dedicated(dedicated).build()?;
-        self.client = layer.layer(service_fn(|_| ready(Ok::<_, BoxError>(())))).boxed_clone();
+        self.client = match &world.shared {
+            Some(_) => {
+                layer.layer(read_to_end(connect(world.shared.clone(), scenario))).boxed_clone()
+            }
+            // Runs of many days send nearly everything here, so it is kept cheap.
+            None => layer.layer(service_fn(|_| ready(Ok::<_, BoxError>(())))).boxed_clone(),
+        };
         self.warmup = Some(layer.handle());
         Ok(())
     }

@@ -5,6 +5,7 @@ mod client;
 mod crowd;
 mod keys;
 mod pacing;
+mod pool;
 mod tenants;
 
 use std::{
@@ -34,6 +35,8 @@ enum Part {
     Keys,
     /// The cost of a fair queue, with 10 tenants and with 100,000.
     Tenants,
+    /// The cost of a warm-up's pool, with 10 members and with 1,000.
+    Pool,
     /// The throughput of a hyper client, with and without all three layers.
     Client,
 }
@@ -41,7 +44,7 @@ enum Part {
 #[derive(Debug, clap::Args)]
 pub struct Options {
     /// The parts to run.
-    #[arg(default_values = ["calls", "pacing", "crowd", "keys", "tenants", "client"])]
+    #[arg(default_values = ["calls", "pacing", "crowd", "keys", "tenants", "pool", "client"])]
     parts: Vec<Part>,
 }
 
@@ -53,6 +56,7 @@ pub fn run(options: &Options) -> Result<(), BoxError> {
             Part::Crowd => crowd::run(),
             Part::Keys => keys::run(),
             Part::Tenants => tenants::run(),
+            Part::Pool => pool::run(),
             Part::Client => client::run(),
         }?;
         println!();

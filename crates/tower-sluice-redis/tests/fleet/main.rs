@@ -6,5 +6,6 @@ mod faults;
 #[path = "../../../tower-sluice/tests/behaviour/logs.rs"]
 mod logs;
 mod node;
+mod rollout;
 mod server;
 mod warmup;

@@ -74,7 +74,7 @@ impl Local {
         self.offer()
     }
 
-    async fn synced(&self) -> (usize, Status) {
+    pub async fn synced(&self) -> (usize, Status) {
         eventually("the store answered", async || self.handle.sync().await.is_ok()).await;
         (self.handle.snapshot().stage, self.handle.snapshot().status)
     }

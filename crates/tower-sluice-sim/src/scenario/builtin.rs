@@ -69,6 +69,8 @@ const FILES: &[(&str, &str)] = files![
     "warmup-20-x1000",
     "warmup-light",
     "warmup-campaigns",
+    "warmup-campaign-10s",
+    "warmup-campaign-60s",
     "warmup-office-hours",
     "warmup-two-caps",
     "warmup-default-weekdays",
@@ -77,6 +79,11 @@ const FILES: &[(&str, &str)] = files![
     "warmup-fleet-10k",
     "warmup-fleet-20",
     "warmup-fleet-outage",
+    "warmup-rollout-equal",
+    "warmup-rollout-incident",
+    "warmup-rollout-errors",
+    "warmup-rollout-latency",
+    "warmup-rollout-fleet",
     "warmup-preview",
 ];
 

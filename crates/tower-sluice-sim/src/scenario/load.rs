@@ -127,27 +127,25 @@ impl Scenario {
                 "has a `tenant` or a `priority`, which needs a [limit] or a [bucket] with a queue",
             )?;
         }
-        if let Some(backend) = &self.backend {
-            need(
-                backend.replicas.0 <= MAX_REPLICAS,
-                "backend.replicas",
-                "must be from 1 to 1,000",
-            )?;
+        for (table, backend) in [("backend", &self.backend), ("shared", &self.shared)] {
+            let Some(backend) = backend else { continue };
+            let key = |key: &str| format!("{table}.{key}");
+            need(backend.replicas.0 <= MAX_REPLICAS, &key("replicas"), "must be from 1 to 1,000")?;
             need(
                 backend.cache.is_none_or(|it| it.hits.0 < 1.0),
-                "backend.cache",
+                &key("cache"),
                 "must have `hits` below 100%",
             )?;
             need(
                 backend.pauses.is_none_or(|it| it.length < it.every),
-                "backend.pauses",
+                &key("pauses"),
                 "must have a `length` shorter than `every`",
             )?;
             need(
                 backend
                     .rate_limit
                     .is_none_or(|it| it.burst.is_some() != it.window.is_some() && it.size() >= 1.0),
-                "backend.rate_limit",
+                &key("rate_limit"),
                 "needs either a `burst`, or a `window` that allows at least one request",
             )?;
         }
@@ -158,6 +156,12 @@ impl Scenario {
             callers <= MAX_CALLERS,
             "traffic.callers",
             "must be at most 2,000,000, over all clients",
+        )?;
+        need(self.shared.is_none() || self.warmup.is_some(), "shared", "needs a [warmup]")?;
+        need(
+            self.shared.as_ref().is_none_or(|it| it.autoscale.is_none()),
+            "shared.autoscale",
+            "is only for the [backend]",
         )?;
         need(self.store.is_none() || self.warmup.is_some(), "store", "needs a [warmup]")?;
         need(
@@ -209,10 +213,15 @@ impl Scenario {
         ];
         let bursts =
             periods.iter().flatten().map(|it| per(it.0)).sum::<f64>() * traffic.clients.0 as f64;
-        let steps = self.backend.as_ref().map_or(0.0, |it| {
-            it.batching.map_or(0.0, |batching| per(batching.step.0) * it.replicas.0 as f64)
-                + it.autoscale.map_or(0.0, |autoscale| 100.0 * per(autoscale.after.0))
-        });
+        let steps = self
+            .backend
+            .iter()
+            .chain(&self.shared)
+            .map(|it| {
+                it.batching.map_or(0.0, |batching| per(batching.step.0) * it.replicas.0 as f64)
+                    + it.autoscale.map_or(0.0, |autoscale| 100.0 * per(autoscale.after.0))
+            })
+            .sum::<f64>();
         let restarts =
             self.store.iter().flat_map(|it| [it.restart_every, it.crash_every]).flatten();
         let stages = self.warmup.iter().flat_map(|it| &it.plan).flat_map(|plan| plan.stages());

@@ -28,6 +28,7 @@ pub struct Scenario {
     pub description: String,
     pub duration: Span,
     pub backend: Option<Backend>,
+    pub shared: Option<Backend>,
     #[serde(default)]
     pub traffic: Traffic,
     pub warmup: Option<WarmupRoutingConfig>,

@@ -9,8 +9,9 @@ use self::worlds::{Kind, kind_of, random_scenario};
 use crate::{
     batch::{Job, run_all},
     measure::Measure,
-    report::{Report, cell, table},
+    report::{Report, cell},
     scenario::{Algorithm, Scenario},
+    table::table,
 };
 
 /// What the targets measure, with the least and the most that is not a disaster.

@@ -43,12 +43,23 @@ const SHORT: &str = "duration = '10s'\n[backend]\nworkers = 10\n[limit]\n";
 fn the_warm_up_meets_every_target() {
     // The first hour of `campaigns` depends on when its campaign falls, so it needs all its seeds.
     let quick = "350-x2,350-x10,350-x1000,10k-x30,1m-x2,1m-x1000,20-x10,20-x1000,light,office-hours,two-caps,\
-                 default-weekdays,sparkpost-weekdays,fleet-350,fleet-10k,fleet-20,fleet-outage";
-    for (names, seeds, targets) in [(quick, "2", 40), ("campaigns", "100", 4)] {
+                 default-weekdays,sparkpost-weekdays,fleet-350,fleet-10k,fleet-20,fleet-outage,\
+                 campaign-10s,campaign-60s,rollout-equal,rollout-incident,rollout-errors,rollout-latency,\
+                 rollout-fleet";
+    for (names, seeds, targets) in [(quick, "2", 49), ("campaigns", "100", 4)] {
         let names: Vec<_> = names.split(',').map(|name| format!("warmup-{name}")).collect();
         let table = stdout(&["scoreboard", "--scenario", &names.join(","), "--seeds", seeds]);
         assert_eq!(table.matches("| met ").count(), targets, "{table}");
     }
+}
+
+#[test]
+fn a_rollout_is_previewed_step_by_step() {
+    let text = stdout(&["run", "warmup-rollout-latency"]);
+    assert!(
+        text.contains("| 0     | 0s   | 1%  ") && text.contains("is rolled back after"),
+        "{text}"
+    );
 }
 
 #[test]

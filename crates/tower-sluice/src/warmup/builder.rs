@@ -1,6 +1,6 @@
 //! The builder.
 
-use std::{fmt::Display, sync::Arc, time::SystemTime};
+use std::{collections::HashMap, fmt::Display, sync::Arc, time::SystemTime};
 
 use fastrand::Rng;
 
@@ -268,7 +268,7 @@ impl<D, I, C, H> Builder<D, I, C, H> {
                 return Err(InvalidSetting::new("dedicated", format_args!("missing"), "set"));
             }
             Backends::One(service) => (Originals::One(service), None),
-            Backends::Pool(members) => (Originals::Pool(Box::default()), Some(members)),
+            Backends::Pool(members) => (Originals::Pool(HashMap::new()), Some(members)),
         };
         let router = Arc::new(settings.into_router(members.is_some())?);
         let dedicated = Arc::new(Mutex::new(originals));

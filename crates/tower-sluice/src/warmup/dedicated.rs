@@ -16,7 +16,7 @@ use crate::{BoxError, sync::Mutex};
 /// The services that a layer was given. Only their clones are called.
 pub(super) enum Originals<D> {
     One(D),
-    Pool(Box<HashMap<MemberName, D>>),
+    Pool(HashMap<MemberName, D>),
 }
 
 /// One router service's access to the dedicated side.

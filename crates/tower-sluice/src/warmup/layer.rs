@@ -6,6 +6,7 @@ use tower_layer::Layer;
 
 use super::{
     dedicated::{Dedicated, Originals},
+    destination::Gate,
     handle::Handle,
     hook::NoHook,
     model::Plan,
@@ -70,6 +71,10 @@ impl<D, I, C, H> WarmupRoutingLayer<D, I, C, H> {
         };
         let (name, destination) = pool.add(root, &member.name, member.plan, overall.clone())?;
         services.insert(name, member.service);
+        let elapsed = root.context.elapsed();
+        if root.gate(elapsed) == Gate::Paused {
+            destination.hold(None, elapsed);
+        }
         Ok(Handle::of(self.router.clone(), destination))
     }
 

@@ -38,6 +38,9 @@ const MAX_OFFERS: usize = 3;
 /// With this many points each on the ring, members' parts of the users differ by about a tenth.
 const POINTS_PER_MEMBER: usize = 128;
 
+/// If no warm member is this near on the ring, a sticky user's is picked from the list of them.
+const MAX_RING_STEPS: usize = 32;
+
 const MAX_NAME_BYTES: usize = 256;
 
 pub(super) struct Pool {
@@ -172,61 +175,35 @@ impl Pool {
         let rotation = self.rotation(key.unwrap_or_default(), elapsed)?;
         let lineup = self.lineup(&rotation, key);
         let Lineup { warming, warm, .. } = &*lineup;
-        let home = user.and_then(|user| self.home_of(user));
-        let first = match &home {
-            Some(home) => Some((home, warming.len() + warm.len())),
-            None => nth(warming, rotation.next_warming.fetch_add(1, Relaxed))
-                .map(|it| (it, warming.len())),
+        let mut offers = Offers { key, offer, elapsed, is_ready, baseline: None };
+        let home = user.and_then(|user| self.follow_ring(user, |_| true));
+        let (first, weight) = match &home {
+            Some(home) => (Some(home), warming.len() + warm.len()),
+            None => (nth(warming, rotation.next_warming.fetch_add(1, Relaxed)), warming.len()),
         };
         if gate != Gate::Open {
-            first.filter(|_| gate == Gate::Paused).inspect(|(member, _)| member.hold(key, elapsed));
+            first.filter(|_| gate == Gate::Paused).inspect(|member| member.hold(key, elapsed));
             return None;
         }
-
-        let mut baseline: Option<Ticket> = None;
-        let mut try_member = |member: &Destination, weight: usize| {
-            member.start();
-            let offer = Offer { weight: weight as f64, ..offer };
-            let ticket = member.offer(key, offer, elapsed, is_ready)?;
-            if ticket.backend() == Backend::Dedicated {
-                baseline.take().map(Ticket::refund);
-                return Some(ticket);
-            }
-            match baseline {
-                None => baseline = Some(ticket),
-                Some(_) => ticket.refund(),
-            }
-            None
-        };
-        let is_first = |member| first.is_some_and(|(first, _)| Arc::ptr_eq(first, member));
-        let warming_member =
-            first.and_then(|(member, weight)| try_member(member, weight)).or_else(|| {
-                // A share is met by first offers alone, so these have no weight.
-                let offers = if home.is_some() {
-                    0
-                } else {
-                    warming.len().min(MAX_OFFERS) - usize::from(first.is_some())
-                };
-                (0..offers).find_map(|_| {
-                    let mut turn = rotation.hungry.load(Relaxed);
-                    turn = turn.wrapping_add(usize::from(is_first(nth(warming, turn)?)));
-                    let ticket = try_member(nth(warming, turn)?, 0);
-                    rotation
-                        .hungry
-                        .store(turn.wrapping_add(usize::from(ticket.is_none())), Relaxed);
-                    ticket
-                })
-            });
-        let ticket = warming_member.or_else(|| {
+        let ticket = first.and_then(|member| offers.make(member, weight));
+        let ticket = ticket.or_else(|| match (user, first) {
+            (None, Some(first)) => rotation.offer_to_hungry(warming, first, &mut offers),
+            _ => None,
+        });
+        let ticket = ticket.or_else(|| {
+            // The next warm member on the ring had this user before the user's own member came.
+            let user = user.filter(|_| !warm.is_empty());
+            let previous = user.and_then(|user| self.follow_ring(user, |it| it.is_warm(key)));
             let turn = match user {
                 Some(user) => user.next().next().0 as u32 as usize,
                 None => rotation.next_warm.fetch_add(1, Relaxed),
             };
-            let members = (0..warm.len().min(MAX_OFFERS))
-                .filter_map(|step| nth(warm, turn.wrapping_add(step)));
-            members.filter(|member| !is_first(member)).find_map(|member| try_member(member, 0))
+            let others = (0..warm.len()).filter_map(|step| nth(warm, turn.wrapping_add(step)));
+            let is_untried = |member: &&_| first.is_none_or(|first| !Arc::ptr_eq(first, member));
+            let members = previous.iter().chain(others).filter(is_untried);
+            members.take(MAX_OFFERS).find_map(|member| offers.make(member, 0))
         });
-        ticket.or(baseline)
+        ticket.or_else(|| offers.baseline.take())
     }
 
     fn rotation(&self, key: &str, elapsed: Duration) -> Option<Arc<Rotation>> {
@@ -247,10 +224,67 @@ impl Pool {
         lineup.clone()
     }
 
-    fn home_of(&self, user: StableHash) -> Option<Arc<Destination>> {
+    /// The first member from the user's point on that `is_wanted`, if that is near.
+    fn follow_ring(
+        &self,
+        user: StableHash,
+        is_wanted: impl Fn(&Destination) -> bool,
+    ) -> Option<Arc<Destination>> {
         let members = self.members.lock();
         let ring = members.ring.as_ref()?;
-        ring.range(user.next()..).chain(ring).next().map(|(_, member)| member.clone())
+        let mut near = ring.range(user.next()..).chain(ring).take(MAX_RING_STEPS);
+        near.find(|(_, member)| is_wanted(member)).map(|(_, member)| member.clone())
+    }
+}
+
+/// One request on its way from member to member.
+struct Offers<'a, F> {
+    key: Option<&'a str>,
+    offer: Offer,
+    elapsed: Duration,
+    is_ready: &'a mut F,
+    /// If it goes to shared, the first member that declined it is compared with its outcome.
+    baseline: Option<Ticket>,
+}
+
+impl<F: FnMut(&Destination) -> bool> Offers<'_, F> {
+    /// A share is met by first offers alone, so later ones have a `weight` of 0.
+    fn make(&mut self, member: &Destination, weight: usize) -> Option<Ticket> {
+        member.start();
+        let offer = Offer { weight: weight as f64, ..self.offer };
+        let ticket = member.offer(self.key, offer, self.elapsed, self.is_ready)?;
+        match (ticket.backend(), &self.baseline) {
+            (Backend::Dedicated, _) => return Some(ticket),
+            (Backend::Shared, Some(_)) => ticket.refund(),
+            (Backend::Shared, None) => self.baseline = Some(ticket),
+        }
+        None
+    }
+}
+
+impl<F> Drop for Offers<'_, F> {
+    fn drop(&mut self) {
+        if let Some(unused) = self.baseline.take() {
+            unused.refund();
+        }
+    }
+}
+
+impl Rotation {
+    /// Stays with a member for as long as it takes what is offered.
+    fn offer_to_hungry(
+        &self,
+        warming: &[Arc<Destination>],
+        declined: &Arc<Destination>,
+        offers: &mut Offers<'_, impl FnMut(&Destination) -> bool>,
+    ) -> Option<Ticket> {
+        (1..warming.len().min(MAX_OFFERS)).find_map(|_| {
+            let mut turn = self.hungry.load(Relaxed);
+            turn += usize::from(Arc::ptr_eq(declined, nth(warming, turn)?));
+            let ticket = offers.make(nth(warming, turn)?, 0);
+            self.hungry.store((turn + usize::from(ticket.is_none())) % warming.len(), Relaxed);
+            ticket
+        })
     }
 }
 

@@ -150,6 +150,35 @@ async fn a_config_that_sets_one_field_leaves_the_others_at_their_defaults() {
 }
 
 #[test]
+fn rollouts_load() {
+    assert_eq!(read::<WarmupRoutingConfig>("plan = 'one-hour'").plan, Some(Plan::one_hour()));
+    let config: WarmupRoutingConfig = read(
+        "overall_cap = { per_day = 900 }
+         plan = { stages = ['0.5%', '5 %', { percent = 25, per_hour = 70 }], min_outcomes = 7 }
+         [health]
+         judge_against_shared = true
+         max_failure_ratio = 3
+         max_latency_ratio = 1.5
+         roll_back_after = 2
+         watch_after_end = true",
+    );
+    let stages = [Stage::percent(0.5), Stage::percent(5.0), Stage::percent(25.0).and_per_hour(70)];
+    assert_eq!(config.plan, Some(Plan::new(stages).unwrap().min_outcomes(7)));
+    let health = Health::default().judge_against_shared(true).max_failure_ratio(3.0);
+    assert_eq!(
+        config.health,
+        Some(health.max_latency_ratio(1.5).roll_back_after(2).watch_after_end(true))
+    );
+    let builder = WarmupRoutingLayer::builder().config(&config).unwrap().key(|key: &u64| *key);
+    assert_eq!(
+        builder.dedicated(()).build().unwrap().handle().snapshot().overall[0].remaining,
+        900
+    );
+    assert_refused::<Plan>("stages = ['150%']", &["stages[0].percent", "at most 100"]);
+    assert_refused::<Plan>("stages = [5]", &["a share such as 5%"]);
+}
+
+#[test]
 fn plans_load() {
     assert_eq!(read::<WarmupRoutingConfig>("plan = 'SendGrid'").plan, Some(Plan::sendgrid()));
     assert_eq!(read::<Plan>("preset = 'sendgrid'\nstart_at = 3"), Plan::sendgrid().start_at(3));

@@ -38,6 +38,8 @@ mod refunds;
 #[cfg(feature = "retry")]
 mod retry;
 mod settings;
+#[cfg(feature = "serde")]
+mod snapshots;
 mod stack_isolation;
 mod stacks;
 mod support;
@@ -51,7 +53,12 @@ mod warmup_control;
 #[cfg(feature = "file-store")]
 mod warmup_file;
 mod warmup_health;
+mod warmup_keys;
 mod warmup_leases;
 mod warmup_plan;
+mod warmup_pool;
 mod warmup_requests;
+mod warmup_rollout;
 mod warmup_routing;
+#[cfg(feature = "file-store")]
+mod warmup_stored;

@@ -23,14 +23,14 @@ use crate::{
 const FIXTURE: &[u8] = include_bytes!("../fixtures/warmup-v1.state");
 
 /// A directory, and a wall clock that moves with tokio's.
-struct Host {
+pub struct Host {
     _directory: TempDir,
-    path: PathBuf,
+    pub path: PathBuf,
     born: Instant,
 }
 
 impl Host {
-    fn new() -> Self {
+    pub fn new() -> Self {
         let directory = tempfile::tempdir().unwrap();
         Self {
             path: directory.path().join("warmup.state"),
@@ -43,11 +43,11 @@ impl Host {
         SystemTime::UNIX_EPOCH + 20_000 * DAY + self.born.elapsed()
     }
 
-    fn stored(&self, builder: Builder) -> Builder {
+    pub fn stored(&self, builder: Builder) -> Builder {
         builder.store(FileStore::open(&self.path).unwrap()).wall_time(self.wall_time())
     }
 
-    async fn boot(&self, builder: Builder) -> Rig {
+    pub async fn boot(&self, builder: Builder) -> Rig {
         let rig = Rig::new(self.stored(builder));
         rig.handle.sync().await.unwrap();
         rig

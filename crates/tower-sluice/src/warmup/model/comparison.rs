@@ -64,6 +64,16 @@ impl Evidence {
         self.scale(weight(self.tolerated() > AMPLE_FAILURES), weight(self.pairs > AMPLE_PAIRS));
     }
 
+    /// Good results under a lighter load must not hide bad ones under the next, so only what speaks
+    /// against dedicated is kept.
+    pub(super) fn start_next_stage(&mut self) {
+        let weight = |speaks_against| if speaks_against { 1.0 } else { 0.0 };
+        self.scale(
+            weight(self.failures > self.tolerated()),
+            weight(self.slower_pairs > self.pairs / 2.0),
+        );
+    }
+
     /// Whether dedicated looks worse, so that the stage should wait for more evidence.
     pub(crate) fn is_doubtful(&self) -> bool {
         self.strength() >= DOUBT

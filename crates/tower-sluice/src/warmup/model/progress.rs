@@ -102,6 +102,7 @@ impl Progress {
             let ends_with_its_windows = self.percent.is_none();
             self.enter(self.stage + 1, plan);
             self.signals.start_next_stage();
+            self.evidence.iter_mut().for_each(|evidence| evidence.0.start_next_stage());
             if self.stage > self.setbacks.stage as usize {
                 self.setbacks = Setbacks::default();
             }
