@@ -1,5 +1,6 @@
 //! Measures tower-sluice beside its peers. Compare only figures from one run.
 
+mod fleet;
 mod server;
 mod soak;
 mod sockets;
@@ -23,6 +24,9 @@ enum Command {
     Sockets(sockets::Options),
     /// An axum server at twice its capacity, bare and with `.http_server()`. It opens 5,000 files.
     Server,
+    /// Many nodes on one Redis. It needs redis-server on the PATH, and opens 2,000 files.
+    #[command(subcommand)]
+    Fleet(fleet::Part),
     /// The full stack under random faults. It fails if a request is lost or memory grows.
     Soak(soak::Options),
 }
@@ -30,6 +34,7 @@ enum Command {
 fn main() -> Result<(), BoxError> {
     match Cli::parse().command {
         Command::Speed(options) => speed::run(&options),
+        Command::Fleet(part) => fleet::run(&part),
         Command::Server => server::run(),
         Command::Soak(options) => soak::run(&options),
         Command::Sockets(options) => sockets::run(&options),

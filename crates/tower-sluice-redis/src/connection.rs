@@ -1,58 +1,42 @@
-//! The one connection, and running scripts on it.
+//! The connection, and running scripts on it.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::HashMap,
+    sync::{Arc, PoisonError},
+    time::Duration,
+};
 
 use redis::{
-    AsyncConnectionConfig, Client, Cmd, ErrorKind, FromRedisValue, RedisError, RedisResult,
-    ServerErrorKind, ToRedisArgs,
-    aio::MultiplexedConnection,
-    cluster::ClusterClient,
-    cluster_async::ClusterConnection,
-    cluster_routing::{MultipleNodeRoutingInfo, RoutingInfo, SingleNodeRoutingInfo},
+    ErrorKind, FromRedisValue, RedisError, RedisResult, ServerErrorKind, ToRedisArgs,
+    cluster_routing::{MultipleNodeRoutingInfo, RoutingInfo},
     from_redis_value,
 };
 use tokio::{
+    runtime::{Handle, Id},
     sync::Mutex,
     time::{Instant, timeout},
 };
 
-use crate::telemetry;
+use crate::{
+    target::{Link, Target},
+    telemetry,
+};
+
+/// Connecting may take this many timeouts. A cluster or its sentinels spend one on each node that hangs.
+const TIMEOUTS_TO_CONNECT: u32 = 8;
+
+/// A cluster's client mends its own connections, and is replaced only if no shard answers for this
+/// many timeouts.
+const TIMEOUTS_TO_GIVE_UP_CLUSTER: u32 = 10;
+
+/// When a new runtime comes, the connections of those that were silent this long are closed.
+const IDLE_RUNTIME: Duration = Duration::from_secs(60);
 
 /// After a failure to connect, calls fail at once for this long, however many there are.
 const RECONNECT_DELAY: Duration = Duration::from_millis(200);
 
 /// How many of Redis's keys one step of a scan looks at.
 const SCAN_STEP: usize = 1_000;
-
-pub(crate) enum Target {
-    Single(Box<Client>),
-    Cluster(Box<ClusterClient>),
-}
-
-#[derive(Clone)]
-enum Link {
-    Single(MultiplexedConnection),
-    Cluster(ClusterConnection),
-}
-
-impl Link {
-    async fn query<T: FromRedisValue>(&mut self, command: &Cmd) -> RedisResult<T> {
-        match self {
-            Self::Single(link) => command.query_async(link).await,
-            Self::Cluster(link) => command.query_async(link).await,
-        }
-    }
-
-    /// In a cluster, sends `command` to the node at `address`.
-    async fn query_at<T: FromRedisValue>(&mut self, address: &str, command: Cmd) -> RedisResult<T> {
-        let Self::Cluster(link) = self else { return self.query(&command).await };
-        let node = address.rsplit_once(':').and_then(|(host, port)| {
-            Some(SingleNodeRoutingInfo::ByAddress { host: host.into(), port: port.parse().ok()? })
-        });
-        let node = node.ok_or((ErrorKind::Client, "a node's address has no port"))?;
-        Ok(from_redis_value(link.route_command(command, RoutingInfo::SingleNode(node)).await?)?)
-    }
-}
 
 /// The cursor to go on from, or 0 at the end, and the keys that one step of a scan found.
 type Page = (u64, Vec<String>);
@@ -75,15 +59,23 @@ enum State {
     Failed(String, Instant),
 }
 
+/// A connection is driven by the runtime that made it, which may run nothing while others do. So
+/// each runtime has its own.
+struct Channel {
+    state: Arc<Mutex<State>>,
+    used_at: Instant,
+    answered_at: Instant,
+}
+
 pub(crate) struct Connection {
     target: Target,
     timeout: Duration,
-    state: Arc<Mutex<State>>,
+    channels: std::sync::Mutex<HashMap<Id, Channel>>,
 }
 
 impl Connection {
     pub(crate) fn new(target: Target, timeout: Duration) -> Self {
-        Self { target, timeout, state: Arc::new(Mutex::new(State::Closed)) }
+        Self { target, timeout, channels: Default::default() }
     }
 
     /// Runs `script` on `key`. After an error, it may or may not have run.
@@ -144,44 +136,75 @@ impl Connection {
         self: &Arc<Self>,
         send: impl FnOnce(Link) -> F,
     ) -> Result<T, String> {
-        let mut suspect = None;
+        let (state, mut made_at) = (self.channel(|channel| channel.state.clone()), None);
+        let mut is_link_sound = false;
         let call = async {
-            let (link, made_at) = self.link().await?;
-            suspect = Some(made_at);
-            let result = send(link).await;
-            // After a failover the old server answers READONLY. Its other errors are about the call.
-            suspect.take_if(|_| {
-                let kind = result.as_ref().err().map(RedisError::kind);
-                matches!(kind, Some(ErrorKind::Server(kind)) if kind != ServerErrorKind::ReadOnly)
-            });
+            let link = self.link(state.clone()).await?;
+            made_at = Some(link.1);
+            let result = send(link.0).await;
+            is_link_sound = result.as_ref().err().is_none_or(is_about_the_call);
             result.map_err(|error| error.to_string())
         };
         let result = timeout(self.timeout, call)
             .await
             .unwrap_or_else(|_| Err(format!("no answer in {:?}", self.timeout)));
         telemetry::called(result.is_ok());
-        if result.is_err()
-            && let Ok(mut state) = self.state.try_lock()
-            && matches!(*state, State::Open(_, made_at) if Some(made_at) == suspect)
+        let silence = self.channel(|channel| {
+            if is_link_sound {
+                channel.answered_at = channel.used_at;
+            }
+            channel.used_at - channel.answered_at
+        });
+        let is_cluster = matches!(self.target, Target::Cluster(_));
+        if !is_link_sound
+            && (!is_cluster || silence > self.timeout * TIMEOUTS_TO_GIVE_UP_CLUSTER)
+            && let Ok(mut state) = state.try_lock()
+            && matches!(*state, State::Open(_, at) if Some(at) == made_at)
         {
             *state = State::Closed;
+            self.channel(|channel| channel.answered_at = channel.used_at);
         }
         result.map_err(|error| format!("Redis: {error}"))
     }
 
-    async fn link(self: &Arc<Self>) -> Result<(Link, Instant), String> {
-        let mut state = self.state.clone().lock_owned().await;
+    /// Lends the channel of the caller's runtime to `access`.
+    fn channel<R>(&self, access: impl FnOnce(&mut Channel) -> R) -> R {
+        let (runtime, now) = (Handle::current().id(), Instant::now());
+        let mut channels = self.channels.lock().unwrap_or_else(PoisonError::into_inner);
+        if !channels.contains_key(&runtime) {
+            channels.retain(|_, channel| now < channel.used_at + IDLE_RUNTIME);
+        }
+        let new = || Channel {
+            state: Arc::new(Mutex::new(State::Closed)),
+            used_at: now,
+            answered_at: now,
+        };
+        let channel = channels.entry(runtime).or_insert_with(new);
+        // Time in which nothing was asked is no silence.
+        if now > channel.used_at + 2 * self.timeout {
+            channel.answered_at += now - channel.used_at;
+        }
+        channel.used_at = channel.used_at.max(now);
+        access(channel)
+    }
+
+    async fn link(self: &Arc<Self>, state: Arc<Mutex<State>>) -> Result<(Link, Instant), String> {
+        let mut state = state.lock_owned().await;
         match &*state {
             State::Open(link, made_at) => return Ok((link.clone(), *made_at)),
             State::Failed(error, at) if at.elapsed() < RECONNECT_DELAY => return Err(error.clone()),
             _ => {}
         }
-        // A task of its own has the whole timeout, however little this caller has left.
+        // A task of its own has all its time, however little this caller has left.
         let this = self.clone();
         let connecting = tokio::spawn(async move {
-            let link = match timeout(this.timeout, this.connect()).await {
+            let limit = match this.target {
+                Target::Single(_) => this.timeout,
+                _ => this.timeout.max(Duration::from_secs(1)) * TIMEOUTS_TO_CONNECT,
+            };
+            let link = match timeout(limit, this.target.connect()).await {
                 Ok(link) => link.map_err(|error| format!("can't connect: {error}")),
-                Err(_) => Err(format!("can't connect in {:?}", this.timeout)),
+                Err(_) => Err(format!("can't connect in {limit:?}")),
             };
             let now = Instant::now();
             *state = link
@@ -191,17 +214,12 @@ impl Connection {
         });
         connecting.await.map_err(|error| error.to_string())?
     }
+}
 
-    async fn connect(&self) -> RedisResult<Link> {
-        match &self.target {
-            Target::Single(client) => {
-                // Our own timeouts cover both.
-                let config = AsyncConnectionConfig::new()
-                    .set_connection_timeout(None)
-                    .set_response_timeout(None);
-                client.get_multiplexed_async_connection_with_config(&config).await.map(Link::Single)
-            }
-            Target::Cluster(client) => client.get_async_connection().await.map(Link::Cluster),
-        }
-    }
+/// Whether the server has answered with an error that another connection would get too, such as
+/// `OOM`. A server that was demoted says `READONLY`: Redis 6 does so in the text of an `ERR`.
+fn is_about_the_call(error: &RedisError) -> bool {
+    let is_demoted = error.kind() == ErrorKind::Server(ServerErrorKind::ReadOnly)
+        || error.detail().is_some_and(|detail| detail.contains("READONLY"));
+    error.code().is_some() && !is_demoted
 }

@@ -6,19 +6,19 @@ use std::{
     time::Duration,
 };
 
-use redis::{Client, ConnectionInfo, IntoConnectionInfo, cluster::ClusterClient};
 use tower_sluice::InvalidSetting;
 
 use crate::{
     FleetBucket, FleetStore,
-    connection::{Connection, Target},
+    connection::Connection,
+    target::{Address, Kind, Target},
 };
 
 /// The version of the keys' layout.
 const LAYOUT: &str = "v1";
 
-/// A Redis that processes share. Its clones, buckets and stores all use one connection, which is
-/// made when it is first needed and again after a failure.
+/// A Redis that processes share. Its clones, buckets and stores all use one connection on each runtime,
+/// which is made when it is first needed and again after a failure.
 #[derive(Clone)]
 pub struct Fleet {
     pub(crate) connection: Arc<Connection>,
@@ -34,24 +34,32 @@ impl fmt::Debug for Fleet {
 impl Fleet {
     /// For one server: `redis://[[user]:password@]host[:port][/db]`, or `rediss://` for TLS.
     pub fn builder(url: impl Into<String>) -> Builder {
-        Builder { is_cluster: false, ..Self::cluster_builder([url]) }
+        Builder::new([url], Kind::Single)
     }
 
     /// For a Redis Cluster, by the URLs of one or more of its nodes.
     pub fn cluster_builder(urls: impl IntoIterator<Item = impl Into<String>>) -> Builder {
-        Builder {
-            urls: urls.into_iter().map(Into::into).collect(),
-            is_cluster: true,
-            prefix: "sluice".into(),
-            timeout: Duration::from_secs(1),
-            #[cfg(feature = "tls")]
-            root_certificate: None,
-        }
+        Builder::new(urls, Kind::Cluster)
+    }
+
+    /// For a primary that Sentinel watches. `primary` is a URL with the name of the service in place
+    /// of the host, and with the primary's credentials and database.
+    ///
+    /// ```
+    /// let sentinels = ["redis://10.0.0.1:26379", "redis://10.0.0.2:26379"];
+    /// let fleet = tower_sluice_redis::Fleet::sentinel_builder(sentinels, "redis://:password@mymaster/0");
+    /// # fleet.build().unwrap();
+    /// ```
+    pub fn sentinel_builder(
+        sentinels: impl IntoIterator<Item = impl Into<String>>,
+        primary: impl Into<String>,
+    ) -> Builder {
+        Builder::new(sentinels, Kind::Sentinel { primary: primary.into() })
     }
 
     /// A store for a warm-up's `.store(..)`. Layers with the same name share one warm-up.
     pub fn store(&self) -> FleetStore {
-        FleetStore { fleet: self.clone() }
+        FleetStore::new(self.clone())
     }
 
     /// A source for a bucket's `.slot_source(..)`. Buckets with the same `name` share one rate.
@@ -81,12 +89,9 @@ impl Fleet {
 #[derive(Clone)]
 #[must_use]
 pub struct Builder {
-    urls: Vec<String>,
-    is_cluster: bool,
+    address: Address,
     prefix: String,
     timeout: Duration,
-    #[cfg(feature = "tls")]
-    root_certificate: Option<Vec<u8>>,
 }
 
 impl fmt::Debug for Builder {
@@ -99,6 +104,16 @@ impl fmt::Debug for Builder {
 }
 
 impl Builder {
+    fn new(urls: impl IntoIterator<Item = impl Into<String>>, kind: Kind) -> Self {
+        let address = Address {
+            urls: urls.into_iter().map(Into::into).collect(),
+            kind,
+            #[cfg(feature = "tls")]
+            root_certificate: None,
+        };
+        Self { address, prefix: "sluice".into(), timeout: Duration::from_secs(1) }
+    }
+
     /// What every key starts with. Default: `sluice`.
     pub fn prefix(self, prefix: impl Into<String>) -> Self {
         Self { prefix: prefix.into(), ..self }
@@ -111,8 +126,9 @@ impl Builder {
 
     /// Trusts this PEM certificate for TLS, in place of the system's.
     #[cfg(feature = "tls")]
-    pub fn root_certificate(self, pem: impl Into<Vec<u8>>) -> Self {
-        Self { root_certificate: Some(pem.into()), ..self }
+    pub fn root_certificate(mut self, pem: impl Into<Vec<u8>>) -> Self {
+        self.address.root_certificate = Some(pem.into());
+        self
     }
 
     /// Checks the settings. It doesn't connect, and works outside a runtime.
@@ -126,46 +142,14 @@ impl Builder {
             return Err(InvalidSetting::new("timeout", self.timeout, "from 1 ms to 60 s"));
         }
         // Neither the URL nor the reason is shown, since either could have a password in it.
-        let target = self.target().map_err(|_| {
+        let target = Target::new(self.address, self.timeout).map_err(|_| {
             let allowed = "like redis://host:6379, or with the feature `tls` rediss://, which a root \
-                           certificate (PEM) needs; a cluster needs one or more, with the same credentials";
+                           certificate (PEM) needs; a cluster or sentinels need one or more, with the same credentials";
             InvalidSetting::new("url", format_args!("not usable"), allowed)
         })?;
         Ok(Fleet {
             connection: Arc::new(Connection::new(target, self.timeout)),
             prefix: self.prefix.into(),
-        })
-    }
-
-    fn target(&self) -> redis::RedisResult<Target> {
-        let nodes = self.urls.iter().map(|url| url.trim().into_connection_info());
-        let nodes: Vec<ConnectionInfo> = nodes.collect::<Result<_, _>>()?;
-        let cluster = ClusterClient::builder(nodes.clone())
-            .connection_timeout(self.timeout)
-            .response_timeout(self.timeout);
-        let single = nodes.first().filter(|_| !self.is_cluster).cloned();
-
-        #[cfg(feature = "tls")]
-        {
-            if nodes.iter().any(|it| matches!(it.addr(), redis::ConnectionAddr::TcpTls { .. })) {
-                // rustls panics if a program has several providers and chose none. A choice stands.
-                #[allow(
-                    deprecated,
-                    reason = "it lacks post-quantum algorithms, but builds anywhere"
-                )]
-                let _ = rustls::crypto::ring::default_provider().install_default();
-            }
-            if let Some(pem) = self.root_certificate.clone() {
-                let certs = redis::TlsCertificates { client_tls: None, root_cert: Some(pem) };
-                return Ok(match single {
-                    Some(node) => Target::Single(Client::build_with_tls(node, certs)?.into()),
-                    None => Target::Cluster(cluster.certs(certs).build()?.into()),
-                });
-            }
-        }
-        Ok(match single {
-            Some(node) => Target::Single(Client::open(node)?.into()),
-            None => Target::Cluster(cluster.build()?.into()),
         })
     }
 }

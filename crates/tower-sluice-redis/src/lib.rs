@@ -31,6 +31,7 @@ mod bucket;
 mod connection;
 mod fleet;
 mod store;
+mod target;
 mod telemetry;
 
 pub use self::{

@@ -18,7 +18,7 @@ use tower::BoxError;
 use self::{
     ledger::{End, Ledger},
     server::{Fault, Server},
-    stack::{CAPS, Stack, WINDOW},
+    stack::{CAPS, MEMBERS, Stack, WINDOW},
 };
 
 const THREADS: usize = 4;
@@ -78,7 +78,7 @@ async fn soak(
     for period in 1..=PERIODS {
         let mut peak = 0.0_f64;
         while peak == 0.0 || start.elapsed() < length * period / PERIODS {
-            disturb(&stack, &servers, &mut rng)?;
+            disturb(&stack, &servers, &mut rng).await?;
             sleep(Duration::from_millis(rng.u64(10..300))).await;
             metrics.run_upkeep();
             peak = peak.max(resident_mebibytes()?);
@@ -106,11 +106,11 @@ async fn soak(
     Ok(())
 }
 
-fn disturb(stack: &Stack, servers: &[Arc<Server>; 2], rng: &mut Rng) -> Result<(), BoxError> {
+async fn disturb(stack: &Stack, servers: &[Arc<Server>; 2], rng: &mut Rng) -> Result<(), BoxError> {
     let fault =
         rng.choice(Fault::ALL).zip(rng.choice([0.01, 0.2, 1.0])).filter(|_| rng.u8(..4) == 0);
     servers[rng.usize(..2)].set_fault(fault);
-    stack.change_a_setting(rng)
+    stack.change_a_setting(rng).await
 }
 
 fn resident_mebibytes() -> Result<f64, BoxError> {
@@ -148,5 +148,8 @@ fn audit(
         format!("the servers didn't get {possible:?}"),
     )?;
     let windows = length.div_duration_f64(WINDOW).ceil() as u64;
-    ensure(dedicated <= windows * CAPS[CAPS.len() - 1], "dedicated got more than its caps")
+    ensure(
+        dedicated <= MEMBERS.len() as u64 * windows * CAPS[CAPS.len() - 1],
+        "dedicated got more than its caps",
+    )
 }

@@ -1,15 +1,19 @@
 //! One rate for many processes.
 //!
 //! Redis keeps a timeline for the bucket: just the time from which it is free. A process leases
-//! the next span of it, and releases its waiters evenly over that span.
+//! the next span of it, and releases its waiters evenly over that span. It tells Redis how long they
+//! will wait, and gets no slot that would come too late for them.
 
-mod leasing;
+mod common;
+mod member;
 mod schedule;
+mod state;
 mod terms;
+mod waiters;
 mod wallet;
 
 use std::{
-    sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, atomic::AtomicBool},
+    sync::{Arc, Mutex, OnceLock},
     time::Duration,
 };
 
@@ -17,11 +21,15 @@ use tower_sluice::{
     InvalidSetting,
     leaky_bucket::{
         Rate,
-        source::{Schedule, Setup, SlotSource},
+        source::{Feature, Schedule, Setup, SlotSource},
     },
 };
 
-use self::{schedule::FleetSchedule, terms::Terms};
+use self::{
+    common::{Common, Settings},
+    schedule::FleetSchedule,
+    terms::Terms,
+};
 use crate::Fleet;
 
 /// Shares a bucket's rates between processes. From [`Fleet::bucket`].
@@ -33,26 +41,6 @@ use crate::Fleet;
 pub struct FleetBucket {
     settings: Settings,
     common: OnceLock<Arc<Common>>,
-}
-
-#[derive(Clone, Debug)]
-struct Settings {
-    fleet: Fleet,
-    name: String,
-    revision: u64,
-    fallback: Option<Rate>,
-}
-
-/// What the schedules of all the keys share.
-#[derive(Debug)]
-struct Common {
-    settings: Settings,
-    terms: Mutex<Terms>,
-    /// The handle has changed the rates, and no lease has been granted under them yet.
-    is_unannounced: AtomicBool,
-    is_up: AtomicBool,
-    /// While Redis is down, one key's task keeps trying for all that have no waiters.
-    has_prober: AtomicBool,
 }
 
 impl FleetBucket {
@@ -91,10 +79,11 @@ impl Clone for FleetBucket {
 impl SlotSource for FleetBucket {
     fn open(&self, setup: Setup<'_>) -> Box<dyn Schedule> {
         let common = self.common.get_or_init(|| {
-            let terms = Mutex::new(Terms::new(self.settings.revision, setup.rates));
+            let terms = Terms::new(self.settings.revision, setup.rates);
             Arc::new(Common {
                 settings: self.settings.clone(),
-                terms,
+                given: Mutex::new(terms.rates.clone()),
+                terms: Mutex::new(terms),
                 is_unannounced: false.into(),
                 is_up: true.into(),
                 has_prober: false.into(),
@@ -106,8 +95,8 @@ impl SlotSource for FleetBucket {
     fn validate(&self) -> Result<(), InvalidSetting> {
         self.settings.fallback.map_or(Ok(()), Rate::validate)
     }
-}
 
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+    fn supports(&self, feature: Feature) -> bool {
+        matches!(feature, Feature::Burst | Feature::RatesPerKey)
+    }
 }

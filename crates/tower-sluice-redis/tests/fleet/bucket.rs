@@ -120,9 +120,6 @@ async fn a_debt_is_bounded_and_a_handle_clears_it() {
     other.handle().clear_debt();
     eventually("it was cleared", async || !is_held(call(&other)).await).await;
     call(&node("long", HOUR / 4)).await.unwrap();
-
-    let error = bucket(1, SECOND, redis.fleet().bucket("burst")).burst(2).build().unwrap_err();
-    assert_eq!(error.setting(), "burst");
 }
 
 #[tokio::test]

@@ -3,9 +3,11 @@
 mod bucket;
 mod connection;
 mod faults;
+mod leasing;
 #[path = "../../../tower-sluice/tests/behaviour/logs.rs"]
 mod logs;
 mod node;
 mod rollout;
 mod server;
+mod servers;
 mod warmup;

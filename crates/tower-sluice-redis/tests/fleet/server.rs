@@ -79,11 +79,24 @@ impl Redis {
         nodes
     }
 
+    /// A sentinel that by itself fails `primary` over, as the service `Jobs`.
+    pub async fn sentinel(primary: &Self) -> Self {
+        let sentinel = Self::start_with(|| vec!["--sentinel".into()]).await;
+        sentinel.command::<()>(&format!("SENTINEL MONITOR Jobs 127.0.0.1 {} 1", primary.port));
+        sentinel
+            .command::<()>("SENTINEL SET Jobs down-after-milliseconds 1000 failover-timeout 2000");
+        sentinel
+    }
+
     async fn try_resume(&mut self) -> bool {
         let socket = self.directory.path().join("ready.sock");
         let _ = std::fs::remove_file(&socket);
+        // A sentinel needs a file to keep its state in.
+        let config = self.directory.path().join("redis.conf");
+        std::fs::write(&config, "").unwrap();
         let mut command = Command::new("redis-server");
         command
+            .arg(config)
             .args(["--bind", "127.0.0.1", "--save", "", "--port", &self.port.to_string()])
             .args(&self.args);
         command.arg("--unixsocket").arg(&socket).current_dir(&self.directory).stdout(Stdio::null());

@@ -165,6 +165,9 @@ pub(crate) trait Policy {
     /// queues of earlier ones.
     fn on_upstream_backlog(&mut self, _count: usize) {}
 
+    /// A request has found no room, and waits until `until` at most, which may be `now`.
+    fn on_demand(&mut self, _now: Duration, _until: Duration) {}
+
     /// The number of waiters has changed.
     fn on_waiting(&mut self, _now: Duration, _waiting: Demand) {}
 }

@@ -122,7 +122,13 @@ impl RatePolicy {
         let follower = follower
             .get_or_insert_with(|| Follower::new(answered, self.next_number - 1, self.charged));
         let reset = quotas.clone().map(|quota| quota.reset).max().unwrap_or_default();
+        let is_spent = quotas.clone().any(|quota| quota.remaining == 0);
         follower.report(now, answered, quotas, settings.patience_for(reset), burst_of);
+        // Other processes that share the source haven't seen this response.
+        let resumes_at = follower.next_slot(now, Demand::NONE, Cost::ONE);
+        if is_spent && resumes_at > now && matches!(self.slots, Slots::Sourced { .. }) {
+            self.hold_until(resumes_at.min(now + settings.patience_for(reset).min(LONGEST_SPAN)));
+        }
     }
 
     #[inline(never)]
@@ -180,6 +186,13 @@ impl Policy for RatePolicy {
         self.slots.schedule().promise(now);
     }
 
+    #[inline]
+    fn on_demand(&mut self, now: Duration, until: Duration) {
+        if let Slots::Sourced { schedule, .. } = &mut self.slots {
+            schedule.expect(now, until);
+        }
+    }
+
     fn on_waiting(&mut self, now: Duration, waiting: Demand) {
         self.slots.schedule().observe(now, waiting);
         if let Slots::Observed(both) = &mut self.slots {
@@ -199,7 +212,14 @@ impl Limit for RatePolicy {
             None => Slots::Own(Pacer::unchecked(rates, allowance)),
             Some(source) => {
                 let (origin, waker) = (setup.clock.instant_of(Duration::ZERO), (setup.new_waker)());
-                let setup = source::Setup { key: setup.key, rates, allowance, origin, waker };
+                let setup = source::Setup {
+                    key: setup.key,
+                    rates,
+                    has_own_rates: settings.has_own_rates,
+                    allowance,
+                    origin,
+                    waker,
+                };
                 Slots::Sourced { schedule: source.open(setup), paused_until: Duration::ZERO }
             }
         };
@@ -214,7 +234,8 @@ impl Limit for RatePolicy {
         // The bucket's burst may be more than a slow key could ever earn.
         let most = rates.iter().map(|rate| rate.units_in(LONGEST_SPAN) as u64).min();
         let burst = settings.burst.min(most);
-        let settings = Settings { rates: rates.clone(), burst, ..settings.clone() };
+        let settings =
+            Settings { rates: rates.clone(), burst, has_own_rates: true, ..settings.clone() };
         settings.validate().map(|()| settings)
     }
 
@@ -228,11 +249,15 @@ impl Limit for RatePolicy {
 
     fn reconfigure(&mut self, now: Duration, old: &Settings, new: &Settings) {
         self.hold_bucket_until(new.held_until, now);
-        if old.full_rates().ne(new.full_rates()) {
+        if old.full_rates().ne(new.full_rates()) || old.has_own_rates != new.has_own_rates {
             let rates: Vec<_> = new.full_rates().collect();
-            self.slots.schedule().set_rates(now, &rates);
+            let set_rates = |schedule: &mut dyn Schedule| match new.has_own_rates {
+                true => schedule.set_own_rates(now, &rates),
+                false => schedule.set_rates(now, &rates),
+            };
+            set_rates(self.slots.schedule());
             if let Slots::Observed(both) = &mut self.slots {
-                both.1.schedule().set_rates(now, &rates);
+                set_rates(both.1.schedule());
             }
         }
     }

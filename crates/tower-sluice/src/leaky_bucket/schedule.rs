@@ -70,6 +70,11 @@ pub trait Schedule: Send {
     /// Changes the rates, which are already validated.
     fn set_rates(&mut self, now: Duration, rates: &[Rate]);
 
+    /// Gives this key rates of its own, until the next [`set_rates`](Self::set_rates).
+    fn set_own_rates(&mut self, now: Duration, rates: &[Rate]) {
+        self.set_rates(now, rates);
+    }
+
     /// Lets nothing leave before `until`, and resumes evenly then.
     fn pause(&mut self, until: Duration);
 
@@ -80,6 +85,10 @@ pub trait Schedule: Send {
 
     /// A service in back-pressure mode was told that it is ready, and will call soon.
     fn promise(&mut self, _now: Duration) {}
+
+    /// A request has found no slot, and waits for one until `until` at most. That is `now` if it
+    /// doesn't wait, and `Duration::MAX` if it has no limit.
+    fn expect(&mut self, _now: Duration, _until: Duration) {}
 
     /// Reports who waits, after each change.
     fn observe(&mut self, _now: Duration, _waiting: Demand) {}

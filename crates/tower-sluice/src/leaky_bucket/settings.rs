@@ -33,6 +33,8 @@ pub(crate) struct Settings {
     pub(crate) max_pause: Option<Duration>,
     /// When a pause of all keys, made by hand, ends.
     pub(super) held_until: Duration,
+    /// These are one key's settings, and it has rates of its own.
+    pub(super) has_own_rates: bool,
     pub(super) has_costs: bool,
     pub(super) backpressure: bool,
     pub(super) source: Option<Arc<dyn SlotSource>>,
@@ -50,6 +52,7 @@ impl Default for Settings {
             allowance: Duration::from_millis(3),
             max_pause: None,
             held_until: Duration::ZERO,
+            has_own_rates: false,
             has_costs: false,
             backpressure: false,
             source: None,
@@ -68,6 +71,10 @@ impl Settings {
         for rate in self.full_rates() {
             let has_parts = matches!(rate.unit(), Unit::Input | Unit::Output);
             self.require_support(Feature::Burst, rate.burst() > 1)?;
+            self.require_support(
+                Feature::BurstWithSeveralRates,
+                rate.burst() > 1 && self.rates.len() > 1,
+            )?;
             self.require_support(Feature::StrictWindows, rate.is_strict())?;
             self.require_support(Feature::SeveralCosts, has_parts)?;
         }
@@ -88,6 +95,7 @@ impl Settings {
     ) -> Result<(), InvalidSetting> {
         let (setting, what) = match feature {
             Feature::Burst => ("burst", "bursts"),
+            Feature::BurstWithSeveralRates => ("burst", "bursts beside other rates"),
             Feature::StrictWindows => ("strict_windows", "strict windows"),
             Feature::SeveralCosts => ("rate", "rates of input or output"),
             Feature::RatesPerKey => ("rates_for", "rates per key"),

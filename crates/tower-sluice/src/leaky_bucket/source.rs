@@ -37,6 +37,8 @@ pub trait SlotSource: Send + Sync + 'static {
 pub enum Feature {
     /// Rates with a [`burst`](Rate::burst) above 1.
     Burst,
+    /// The same, beside other rates.
+    BurstWithSeveralRates,
     /// Rates that are [strict](Rate::is_strict).
     StrictWindows,
     /// Rates that count [input](Rate::input) or [output](Rate::output).
@@ -62,6 +64,8 @@ pub struct Setup<'a> {
     pub key: Option<&'a str>,
     /// The rates of the bucket or the key, already validated.
     pub rates: &'a [Rate],
+    /// Whether those are the key's own.
+    pub has_own_rates: bool,
     /// How late a release may be without restarting the schedule.
     pub allowance: Duration,
     /// The instant from which all times count.

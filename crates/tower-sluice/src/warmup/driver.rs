@@ -6,6 +6,7 @@
 //! Invariants:
 //! - One exchange with the store runs at a time, and at most one task is started for the next.
 //! - If an exchange will be due with no request to prompt it, a timer is set for it.
+//! - A task or a timer whose runtime runs nothing is replaced by the next caller on another.
 //! - With no store there is no task and no timer.
 //!
 //! Lock order: a pool's services, its members, a table of keys, a warm-up. Wakers and tasks are
@@ -13,12 +14,16 @@
 
 use std::{
     mem,
+    pin::pin,
     sync::{Arc, Weak, atomic::Ordering::SeqCst},
     time::{Duration, UNIX_EPOCH},
 };
 
 use fastrand::Rng;
-use tokio::{runtime, time::sleep};
+use tokio::{
+    runtime,
+    time::{sleep, timeout},
+};
 
 use super::{
     context::{Context, overall_name},
@@ -26,10 +31,11 @@ use super::{
     model::{Plan, Rules},
     state::{News, State},
     store::{Store, StoreError, StoreKey},
+    task::{STUCK_AFTER, Task},
     telemetry::{Reported, Subject},
 };
 use crate::{
-    clock::{LONGEST_SPAN, Stamp},
+    clock::{Clock, LONGEST_SPAN, Stamp},
     keyed::Keyed,
     sync::{AtomicBool, Mutex, MutexGuard},
 };
@@ -39,6 +45,9 @@ const MAX_ATTEMPTS: u32 = 32;
 
 /// While an exchange is under way, what it will settle still looks due.
 const MIN_TIMER: Duration = Duration::from_millis(100);
+
+/// While it backs off, an exchange looks this often for a command that must not wait.
+const COMMAND_CHECK: Duration = Duration::from_millis(100);
 
 /// Ids stay below this, so that JSON and Lua can hold them exactly.
 const ID_RANGE: u64 = 1 << 53;
@@ -57,7 +66,7 @@ pub(super) struct Warmup {
 struct Locked {
     state: State,
     reported: Reported,
-    has_sync_task: bool,
+    sync_task: Option<Weak<Task>>,
     /// The wall time for which the earliest timer is set.
     timer: Stamp,
 }
@@ -79,12 +88,8 @@ impl Warmup {
         let lease = context.storage.as_ref().map(|it| LeaseState::new(it.is_multi_process));
         let turn = lease.is_some().then(Box::default);
         let state = State::new(plan, lease, rng, context.origin, context.elapsed());
-        let locked = Locked {
-            state,
-            reported: Reported::default(),
-            has_sync_task: false,
-            timer: Stamp::NEVER,
-        };
+        let locked =
+            Locked { state, reported: Reported::default(), sync_task: None, timer: Stamp::NEVER };
         Arc::new(Self {
             context,
             subject,
@@ -123,22 +128,29 @@ impl Warmup {
     }
 
     fn settle(self: &Arc<Self>, mut locked: MutexGuard<'_, Locked>) {
-        let has_cooled =
-            mem::take(&mut locked.state.news) == News::Anything && self.publish(&mut locked);
-        let (task, origin) = (locked.claim_task(), locked.state.origin);
+        let has_ticked = mem::take(&mut locked.state.news) == News::Anything;
+        let has_cooled = has_ticked && self.publish(&mut locked);
+        // Looking once a tick is often enough.
+        let task = locked.sync_task.as_ref().filter(|_| has_ticked).and_then(Weak::upgrade);
+        let (job, origin) = (locked.claim_job(self.context.clock), locked.state.origin);
         drop(locked);
+        if let Some(task) = task.filter(|task| task.is_stuck()) {
+            task.cancel();
+            self.with(|_, _| ());
+        }
         if has_cooled && matches!(self.subject, Subject::Backend) {
             self.context.no_longer_warm.notify_waiters();
         }
-        if let Some((runtime, job)) = task {
-            let claim = Claim { warmup: Arc::downgrade(self), job };
-            match job {
-                Job::Sync => runtime.spawn(claim.sync(self.clone())),
-                Job::Timer(due) => {
-                    let now = origin + self.context.elapsed();
-                    runtime.spawn(claim.wait(due.time().saturating_sub(now)))
-                }
-            };
+        let claim = |timer| Claim { warmup: Arc::downgrade(self), timer };
+        match job {
+            Some((runtime, Job::Sync(task))) => {
+                task.start(&runtime, claim(None).sync(self.clone()))
+            }
+            Some((runtime, Job::Timer(due))) => {
+                let wait = due.time().saturating_sub(origin + self.context.elapsed());
+                runtime.spawn(claim(Some(due)).wait(wait));
+            }
+            None => {}
         }
     }
 
@@ -166,7 +178,18 @@ impl Warmup {
 
     /// Waits until no exchange is under way.
     pub(super) async fn take_turn(&self) -> Option<tokio::sync::MutexGuard<'_, ()>> {
-        Some(self.turn.as_ref()?.lock().await)
+        let turn = self.turn.as_ref()?;
+        if let Ok(turn) = turn.try_lock() {
+            return Some(turn);
+        }
+        let mut waiting = pin!(turn.lock());
+        loop {
+            if let Ok(turn) = timeout(STUCK_AFTER, &mut waiting).await {
+                return Some(turn);
+            }
+            let task = self.locked.lock().sync_task.as_ref().and_then(Weak::upgrade);
+            task.filter(|task| task.is_stuck()).inspect(|task| task.cancel());
+        }
     }
 
     async fn exchange(self: &Arc<Self>, initiator: Initiator) -> Result<(), StoreError> {
@@ -194,7 +217,8 @@ impl Warmup {
 
         let overall = matches!(self.subject, Subject::Overall).then(|| overall_name(&storage.name));
         let key = StoreKey::new(overall.as_deref().unwrap_or(&storage.name), self.subject.key());
-        let mut exchange = Exchange { warmup: self, draft: Some(draft), is_swapping: false };
+        let mut exchange =
+            Exchange { warmup: self, initiator, draft: Some(draft), is_swapping: false };
         let result = exchange.run(&*store, key, keeps_blank).await;
         drop(exchange);
         let was_failing = storage.is_failing.swap(result.is_err(), SeqCst);
@@ -222,35 +246,38 @@ impl Keyed for Warmup {
     }
 }
 
-#[derive(Clone, Copy)]
 enum Job {
-    Sync,
+    Sync(Arc<Task>),
     /// Brings the state up to date at this wall time, which may make a sync due.
     Timer(Stamp),
 }
 
 impl Locked {
     /// The background job that is due and has no task yet. Outside a runtime it is left for later.
-    fn claim_task(&mut self) -> Option<(runtime::Handle, Job)> {
-        let lease = self.state.lease.as_ref().filter(|_| !self.has_sync_task)?;
-        let job = if lease.wants_sync_now() {
-            Job::Sync
-        } else {
-            Job::Timer(Some(Stamp::of(lease.next_sync_at())).filter(|&due| due < self.timer)?)
-        };
-        let runtime = runtime::Handle::try_current().ok()?;
-        match job {
-            Job::Sync => self.has_sync_task = true,
-            Job::Timer(due) => self.timer = due,
+    fn claim_job(&mut self, clock: Clock) -> Option<(runtime::Handle, Job)> {
+        let lease = self.state.lease.as_ref().filter(|_| self.sync_task.is_none())?;
+        if lease.wants_sync_now() {
+            let (runtime, task) = (runtime::Handle::try_current().ok()?, Task::new(clock));
+            self.sync_task = Some(Arc::downgrade(&task));
+            return Some((runtime, Job::Sync(task)));
         }
-        Some((runtime, job))
+        let now = self.state.progress.now;
+        let due = Stamp::of(lease.next_sync_at().max(now));
+        let is_stuck = self.timer.time().saturating_add(STUCK_AFTER) < now;
+        if due >= self.timer && !(is_stuck && due != Stamp::NEVER) {
+            return None;
+        }
+        let runtime = runtime::Handle::try_current().ok()?;
+        self.timer = due;
+        Some((runtime, Job::Timer(due)))
     }
 }
 
 /// A claim on a job. It ends when this is dropped, even if that is with the task's runtime.
 struct Claim {
     warmup: Weak<Warmup>,
-    job: Job,
+    /// The timer's time, or `None` for a sync.
+    timer: Option<Stamp>,
 }
 
 impl Claim {
@@ -281,10 +308,10 @@ impl Drop for Claim {
         // This must start no task: a runtime that is shutting down would drop that one at once.
         let Some(warmup) = self.warmup.upgrade() else { return };
         let locked = &mut *warmup.locked.lock();
-        match self.job {
-            Job::Sync => locked.has_sync_task = false,
-            Job::Timer(due) if due == locked.timer => locked.timer = Stamp::NEVER,
-            Job::Timer(_) => {}
+        match self.timer {
+            None => locked.sync_task = None,
+            Some(due) if due == locked.timer => locked.timer = Stamp::NEVER,
+            Some(_) => {}
         }
     }
 }
@@ -292,6 +319,7 @@ impl Drop for Claim {
 /// An exchange that is under way. If it fails or is dropped, its journal goes back.
 struct Exchange<'a> {
     warmup: &'a Arc<Warmup>,
+    initiator: Initiator,
     draft: Option<Draft>,
     /// The store may or may not have the draft's changes.
     is_swapping: bool,
@@ -308,7 +336,11 @@ impl Exchange<'_> {
         for attempt in 0..MAX_ATTEMPTS {
             let Some(draft) = &self.draft else { break };
             let asked_at = context.elapsed();
-            let loaded = store.load(key).await?;
+            let loaded =
+                match draft.has_command() || (self.initiator == Initiator::User && attempt > 0) {
+                    true => store.load_with_priority(key).await?,
+                    false => store.load(key).await?,
+                };
             let expected = loaded.record.as_ref().map(Record::id);
             let store_time = loaded.now.and_then(|now| now.duration_since(UNIX_EPOCH).ok());
             let proposal = draft.propose(loaded.record, store_time, asked_at, &context.rules);
@@ -325,6 +357,8 @@ impl Exchange<'_> {
             let is_blank = key.key.is_some() && proposal.record.is_blank();
             let skips_swap = is_blank && expected.is_none() && !keeps_blank;
             proposal.is_kept = !is_blank || (context.is_multi_process() && !skips_swap);
+            // In a crowd the swap can take many tries, and a pause must not wait for that.
+            warmup.with(|state, rules| state.learn_of_stop(&proposal, context.elapsed(), rules));
             self.is_swapping = true;
             if skips_swap || store.swap(key, expected, &proposal.record).await? {
                 if proposal.restores {
@@ -338,9 +372,24 @@ impl Exchange<'_> {
             // Backing off by a random part of the time taken thins out a crowd.
             let share = warmup.with(|state, _| state.steering.random());
             let taken = context.elapsed().saturating_sub(asked_at);
-            sleep(taken.mul_f64(share * f64::from(attempt))).await;
+            self.back_off(taken.mul_f64(share * f64::from(attempt))).await;
         }
         Err(StoreError::new("too many processes are writing this warm-up at once"))
+    }
+
+    /// Waits, unless there is a command to send. That is then added to the draft.
+    async fn back_off(&mut self, mut wait: Duration) {
+        let Some(draft) = &mut self.draft else { return };
+        loop {
+            self.warmup.with(|State { lease, plan, progress, .. }, _| {
+                lease.as_mut().map(|lease| lease.add_commands(draft, plan, progress))
+            });
+            if wait.is_zero() || draft.has_command() {
+                return;
+            }
+            sleep(wait.min(COMMAND_CHECK)).await;
+            wait = wait.saturating_sub(COMMAND_CHECK);
+        }
     }
 }
 

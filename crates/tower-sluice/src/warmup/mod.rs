@@ -28,7 +28,7 @@
 //
 // - `model`, `lease` and `state` are pure: they are handed the time, and do no I/O.
 // - `store`, `snapshot`, `hook`, `telemetry` and `context` are what a running warm-up reports to.
-// - `driver` runs one warm-up, and `ticket` carries a request's outcome back to it.
+// - `driver` runs one warm-up, with the help of `task`, and `ticket` carries a request's outcome back to it.
 // - `destination` has the warm-ups of one backend, `pool` several backends, and `router` either.
 // - `handle`, `dedicated`, `future`, `service`, `layer` and `builder` are the public surface.
 
@@ -49,6 +49,7 @@ mod service;
 mod snapshot;
 mod state;
 pub mod store;
+mod task;
 mod telemetry;
 mod ticket;
 

@@ -138,8 +138,13 @@ impl State {
     #[inline(always)]
     pub(super) fn tick(&mut self, elapsed: Duration, rules: &Rules) {
         if self.origin + elapsed >= self.steering.next_tick {
-            self.update(elapsed, rules, |_| ());
+            self.refresh(elapsed, rules);
         }
+    }
+
+    #[inline(never)]
+    fn refresh(&mut self, elapsed: Duration, rules: &Rules) {
+        self.update(elapsed, rules, |_| ());
     }
 
     /// Brings the warm-up up to date, changes it, and sets the probability anew.
@@ -235,24 +240,39 @@ impl State {
         if is_probe {
             self.recent.next_probe_at = Duration::ZERO;
         }
-        let is_excused = verdict == Verdict::Failure
-            && self.sampler.as_ref().is_some_and(|it| it.is_shared_failing(clock(), &rules.health));
-        if verdict == Verdict::Neither || is_excused {
-            return;
-        }
-        let change = match (self.progress.rest.is_some(), is_probe, verdict == Verdict::Failure) {
-            (false, _, failed) => {
-                self.recent.note(failed, &rules.health).then_some(Change::Failing)
+        let failed = verdict == Verdict::Failure;
+        let change = match (self.progress.rest.is_some(), is_probe) {
+            _ if verdict == Verdict::Neither => None,
+            (false, _) => {
+                if let Some(sampler) =
+                    self.sampler.as_mut().filter(|_| failed && !self.recent.has_failures())
+                {
+                    sampler.start_run();
+                }
+                let is_excused =
+                    || self.sampler.as_ref().is_some_and(|it| it.may_excuse_run(clock()));
+                (self.recent.note(failed, &rules.health) && !is_excused())
+                    .then_some(Change::Failing)
             }
-            (true, true, true) => Some(Change::Failing),
-            (true, true, false) => self.recent.note_good_probe().then_some(Change::Recovered),
+            (true, true) if failed => {
+                self.recent = RecentOutcomes::default();
+                let is_excused =
+                    self.sampler.as_ref().is_some_and(|it| it.may_excuse_probe(clock()));
+                (!is_excused).then_some(Change::Failing)
+            }
+            (true, true) => self.recent.note_good_probe().then_some(Change::Recovered),
             // It was sent before the rest began, which it has no more to say about.
-            (true, false, _) => None,
+            (true, false) => None,
         };
         if let Some(change) = change {
-            self.recent = RecentOutcomes::default();
-            self.update(clock(), rules, |state| state.apply(change, rules));
+            self.change_health(change, clock(), rules);
         }
+    }
+
+    #[cold]
+    fn change_health(&mut self, change: Change, elapsed: Duration, rules: &Rules) {
+        self.recent = RecentOutcomes::default();
+        self.update(elapsed, rules, |state| state.apply(change, rules));
     }
 
     /// Notes an outcome on either backend, to compare them by.
@@ -316,6 +336,19 @@ impl State {
         }
     }
 
+    /// Follows a pause or a rollback that an exchange has read, before that exchange is over.
+    pub(super) fn learn_of_stop(&mut self, proposal: &Proposal, elapsed: Duration, rules: &Rules) {
+        let Progress { paused, rolled_back, .. } = proposal.record.progress;
+        let is_news =
+            (paused && !self.progress.paused) || (rolled_back && !self.progress.rolled_back);
+        if is_news && self.lease.as_ref().is_some_and(|lease| !lease.has_command()) {
+            self.update(elapsed, rules, |state| {
+                state.progress.paused |= paused;
+                state.progress.rolled_back |= rolled_back;
+            });
+        }
+    }
+
     /// Makes a proposal that the store has accepted this process's view.
     pub(super) fn commit(
         &mut self,
@@ -352,12 +385,18 @@ impl State {
         if let Some(evidence) = self.sampler.as_mut().and_then(|it| it.take(now, &rules.health)) {
             self.apply(Change::Compared(evidence), rules);
         }
+        // A share needs no lease, so nothing else would keep it from running ahead of a failing store.
+        if self.progress.percent.is_some()
+            && self.lease.as_ref().is_some_and(|it| it.error.is_some())
+        {
+            (self.progress.met, self.progress.successes) = (false, 0);
+        }
         self.progress.advance_to(now, &self.plan);
         if let Some(refund) = self.lease.as_mut().and_then(|lease| lease.pass_time(now)) {
             self.apply(refund, rules);
         }
-        if milestones(&self.progress) != before {
-            self.want_sync();
+        if let Some(lease) = self.lease.as_mut().filter(|_| milestones(&self.progress) != before) {
+            lease.note_milestone();
         }
     }
 

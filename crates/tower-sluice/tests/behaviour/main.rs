@@ -52,6 +52,7 @@ mod waiting;
 mod warmup_control;
 #[cfg(feature = "file-store")]
 mod warmup_file;
+mod warmup_fleet;
 mod warmup_health;
 mod warmup_keys;
 mod warmup_leases;

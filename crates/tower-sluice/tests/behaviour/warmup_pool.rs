@@ -7,7 +7,7 @@ use std::{
 
 use tokio::time::sleep;
 use tower::{BoxError, Layer};
-use tower_sluice::warmup::{Advance, Member, Plan, Signal, Stage, Status};
+use tower_sluice::warmup::{Advance, Health, Member, Plan, Signal, Stage, Status};
 
 use crate::{
     support::*,
@@ -210,6 +210,23 @@ async fn a_new_plan_for_the_pool_leaves_members_with_their_own() {
     layer.add_member(Member::new("later", ())).unwrap();
     let stages = |name| layer.handle().member(name).unwrap().snapshot().stage_count;
     assert_eq!(["plain", "own", "later"].map(stages), [1, 6, 1]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_doubt_fades_once_a_warm_member_leaves_nothing_to_compare_with() {
+    let (doubted, fails) = switchable();
+    let builder =
+        rollout(Plan::one_hour().start_at(3)).health(Health::default().judge_against_shared(true));
+    let layer = builder.pool(members(&[Backend::instant(), doubted.clone()])).build().unwrap();
+    let (client, handle) = (layer.layer(Backend::instant()), layer.handle().member("1").unwrap());
+    while handle.snapshot().status != Status::WorseThanShared {
+        fails.store(doubted.count() % 30 == 29, SeqCst);
+        trickle(&client, 0, ms(100), ms(100)).await;
+    }
+    fails.store(false, SeqCst);
+    layer.handle().member("0").unwrap().finish();
+    trickle(&client, 0, ms(100), HOUR).await;
+    assert_eq!(handle.snapshot().status, Status::Finished);
 }
 
 #[tokio::test(flavor = "multi_thread", worker_threads = 4)]

@@ -14,7 +14,7 @@ use tokio_test::{assert_pending, assert_ready_ok, task};
 use tower::{Layer, ServiceExt};
 use tower_sluice::{
     WarmupRoutingLayer,
-    warmup::{Builder, Ending, Health, Plan, Stage, Status},
+    warmup::{Builder, Ending, Health, Plan, Signal, Stage, Status},
 };
 
 use crate::{
@@ -175,6 +175,39 @@ async fn an_outage_of_both_backends_is_no_setback_and_one_of_dedicated_is() {
         trickle(&rig.client, 0, ms(10), 5 * MINUTE).await;
         assert_eq!(rig.handle.snapshot().status, status);
     }
+}
+
+#[tokio::test(start_paused = true)]
+async fn short_outages_of_both_backends_are_no_setback_even_when_shared_has_little_traffic() {
+    let down = || Backend::new(|call| (ms(0), !(30..35).contains(&(call.at.as_secs() % 40))));
+    for percent in [50.0, 75.0, 90.0] {
+        let rig = against(Health::default().roll_back_after(1), down(), down());
+        rig.handle.replace_plan(plan([Stage::percent(percent)])).unwrap();
+        trickle(&rig.client, 0, ms(100), 20 * MINUTE).await;
+        assert_eq!(rig.handle.snapshot().setbacks, 0, "{percent}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_dead_backend_is_rolled_back_even_beside_a_flaky_one() {
+    let flaky = Backend::new(|call| (ms(0), call.at.as_millis() % 800 != 0));
+    let rig =
+        against(Health::default().roll_back_after(3), Backend::new(|_| (ms(0), false)), flaky);
+    trickle(&rig.client, 0, ms(100), 5 * MINUTE).await;
+    assert_eq!(rig.handle.snapshot().status, Status::RolledBack);
+    assert!(rig.dedicated.count() < 20, "{}", rig.dedicated.count());
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_the_end_bounces_in_one_rest_are_one_setback_and_old_ones_are_forgotten() {
+    let health = Health::default().watch_after_end(true).roll_back_after(3);
+    let rig = Rig::new(rollout(shares()).health(health));
+    rig.handle.finish();
+    (0..9).for_each(|_| rig.handle.report(Signal::Bounce, 1));
+    assert_eq!(rig.handle.snapshot().setbacks, 1);
+    trickle(&rig.client, 0, HOUR, 2 * DAY).await;
+    rig.handle.report(Signal::Bounce, 10);
+    assert_eq!((rig.stage(), rig.handle.snapshot().status), (3, Status::Unhealthy));
 }
 
 #[tokio::test(start_paused = true)]

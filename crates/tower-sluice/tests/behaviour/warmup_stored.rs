@@ -137,6 +137,7 @@ async fn only_keys_that_sent_are_stored_and_they_can_be_looked_at_and_forgotten(
     held.pause();
     held.sync().await.unwrap();
     handle.shutdown().await.unwrap();
+    assert!(handle.forget(1).await.unwrap_err().to_string().contains("shut down"));
     assert!(!fs::read_to_string(&host.path).unwrap().contains("\"key\":\""));
 }
 

@@ -257,6 +257,7 @@ impl<P: Policy> WaitQueue<P> {
     /// Why a request that will not wait at all is refused.
     pub(super) fn refuse(&mut self, request: Request, rules: &Rules) -> Rejected {
         self.age_reservations(rules);
+        self.capacity.policy.on_demand(self.capacity.now, self.capacity.now);
         let crowd = self.crowd(request, rules);
         refusal::without_waiting(&mut self.capacity, crowd, request, rules)
     }
@@ -423,6 +424,7 @@ impl<P: Policy> WaitQueue<P> {
         } else {
             self.find_place(since, request, rules)?
         };
+        self.capacity.policy.on_demand(self.capacity.now, place.expires);
         self.is_active = true;
         let turns = self.turns.get_or_insert_with(|| Box::new(Turns::new(rules)));
         place.displaced.into_iter().for_each(|id| turns.dismiss(id, State::Displaced));

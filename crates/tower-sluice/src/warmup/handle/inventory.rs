@@ -66,6 +66,7 @@ impl Handle {
     /// Its next request starts the plan again, with fresh caps. In a fleet, a process that still has
     /// the key in memory writes it back at its next request, so forget it on each.
     pub async fn forget(&self, key: impl Display) -> Result<bool, StoreError> {
+        self.require_store()?;
         let (key, mut was_known) = (with_key(key, str::to_owned), false);
         for destination in self.destinations() {
             was_known |= destination.get(&key).is_some();
@@ -103,11 +104,20 @@ impl Handle {
         if self.member(name).is_some() {
             return Err(StoreError::new(format!("{name:?} is still in the pool; remove it first")));
         }
+        self.require_store()?;
         let context = &self.router.root.context;
         match context.store() {
             Some((_, store)) => remove_all(&*store, &context.stored_name_of(name)).await,
             None => Ok(false),
         }
+    }
+
+    fn require_store(&self) -> Result<(), StoreError> {
+        let context = &self.destination.context;
+        if context.storage.is_some() && context.store().is_none() {
+            return Err(StoreError::new("it has been shut down, and has let go of its store"));
+        }
+        Ok(())
     }
 }
 

@@ -107,15 +107,21 @@ impl Handle {
     /// counts. With a store that processes share, `plan` needs a higher [`Plan::revision`].
     pub fn replace_plan(&self, plan: Plan) -> Result<(), InvalidSetting> {
         plan.validate()?;
-        let current = self.destination.main.with(|state, _| state.plan.clone());
-        let needs_higher =
-            self.destination.context.is_multi_process() && !plan.has_same_rules(&current);
-        if plan.revision < current.revision || (needs_higher && plan.revision == current.revision) {
-            let allowed = format_args!("above the current one, {}", current.revision);
-            return Err(InvalidSetting::new("revision", plan.revision, allowed));
+        let mut destinations = self.pool().map(|pool| pool.on_default_plan()).unwrap_or_default();
+        destinations.push(self.destination.clone());
+        for destination in &destinations {
+            let current = destination.main.with(|state, _| state.plan.clone());
+            let needs_higher =
+                destination.context.is_multi_process() && !plan.has_same_rules(&current);
+            if plan.revision < current.revision
+                || (needs_higher && plan.revision == current.revision)
+            {
+                let allowed = format_args!("above the current one, {}", current.revision);
+                return Err(InvalidSetting::new("revision", plan.revision, allowed));
+            }
         }
         let plan = Arc::new(plan);
-        let replace = |destination: &Arc<Destination>| {
+        for destination in destinations {
             destination.keys.lock().plan = plan.clone();
             for warmup in destination.keyed().iter().chain([&destination.main]) {
                 warmup.with(|state, rules| {
@@ -123,9 +129,7 @@ impl Handle {
                     state.update(elapsed, rules, |state| state.replace_plan(plan.clone(), rules));
                 });
             }
-        };
-        replace(&self.destination);
-        self.pool().iter().flat_map(|pool| pool.on_default_plan()).for_each(|it| replace(&it));
+        }
         Ok(())
     }
 

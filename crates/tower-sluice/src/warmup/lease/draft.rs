@@ -2,14 +2,11 @@
 
 use std::time::Duration;
 
-use super::record::Record;
+use super::{journal::Journal, record::Record};
 use crate::warmup::model::{Change, Rules};
 
 /// The fleet's arrival rate is averaged over this long: several of each process's reports.
 const FLEET_RATE_MEMORY: Duration = Duration::from_secs(30);
-
-/// The changes that the store lacks, each with its time.
-pub(crate) type Journal = Vec<(Duration, Change)>;
 
 /// What the store should have, going by this process's last exchange.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -75,11 +72,14 @@ impl Draft {
             && stored.as_ref().is_none_or(|stored| self.supersedes(stored));
         let (mut record, journal) = match stored {
             stored if restores => (self.restore_over(stored), &[][..]),
-            Some(record) => (record, &self.journal[..]),
+            Some(record) => (record, &self.journal.entries[..]),
             None if self.expected == Expected::Nothing => (self.own.clone(), &[][..]),
             None => {
                 let age = (self.origin + asked_at).saturating_sub(self.own.progress.started_at);
-                (Record::new(self.own.plan.clone(), now.saturating_sub(age)), &self.journal[..])
+                (
+                    Record::new(self.own.plan.clone(), now.saturating_sub(age)),
+                    &self.journal.entries[..],
+                )
             }
         };
         self.agree_on_plan(&mut record)?;
@@ -112,7 +112,11 @@ impl Draft {
 
     /// Forgets the changes that must not be applied twice, when a swap may or may not have landed.
     pub(crate) fn drop_credits(&mut self) {
-        self.journal.retain(|(_, change)| !change.is_credit());
+        self.journal.drop_credits();
+    }
+
+    pub(crate) fn has_command(&self) -> bool {
+        self.journal.has(Change::is_command)
     }
 
     /// Whether `stored` shows that the store has lost what we have seen in it.

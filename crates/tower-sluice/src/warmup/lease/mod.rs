@@ -11,6 +11,7 @@
 //!    journal back.
 
 mod draft;
+mod journal;
 mod record;
 mod state;
 #[cfg(test)]

@@ -3,7 +3,8 @@
 use std::{mem, sync::Arc, time::Duration};
 
 use super::{
-    draft::{Draft, Expected, Journal, Proposal},
+    draft::{Draft, Expected, Proposal},
+    journal::Journal,
     record::Record,
 };
 use crate::{
@@ -11,8 +12,8 @@ use crate::{
     warmup::model::{Change, Plan, Progress, Rules, Steering, response_time},
 };
 
-/// While there is traffic, the store is read at least this often, to learn of pauses and the like.
-const REFRESH_INTERVAL: Duration = Duration::from_secs(10);
+/// While there is traffic, the store is read this often, so that a pause is known within 10 s.
+const REFRESH_INTERVAL: Duration = Duration::from_secs(9);
 
 /// After a failure, the store is left alone for this long.
 const RETRY_DELAY: Duration = Duration::from_secs(1);
@@ -34,9 +35,9 @@ struct Lease {
     units: u64,
     charged_at: Duration,
     /// It can't be spent from then on: it is not recorded in the windows that follow.
-    boundary: Duration,
+    boundary: Stamp,
     /// The boundary, or sooner in a shared store, where others can use what lies idle.
-    expires: Duration,
+    expires: Stamp,
 }
 
 /// The record of the last exchange.
@@ -78,7 +79,7 @@ pub(crate) struct LeaseState {
     /// Callers that wait for the dedicated backend. They must learn of a pause from elsewhere.
     pub(crate) waiting_callers: u32,
     sync_wanted: bool,
-    refresh_at: Duration,
+    refresh_at: Stamp,
     /// No background exchange starts before this.
     quiet_until: Option<Duration>,
 }
@@ -102,7 +103,7 @@ impl LeaseState {
 
     #[inline]
     pub(crate) fn store_percent(&self) -> Option<f64> {
-        self.seen.filter(|_| self.is_multi_process)?.percent
+        self.seen.filter(|_| self.is_multi_process || self.error.is_some())?.percent
     }
 
     #[inline]
@@ -116,7 +117,7 @@ impl LeaseState {
     }
 
     pub(crate) fn expires_at(&self) -> Duration {
-        self.lease.map_or(NEVER, |lease| lease.expires)
+        self.lease.map_or(NEVER, |lease| lease.expires.time())
     }
 
     /// Spends `cost` of the quota in hand, and asks for more in time. Returns when it was charged.
@@ -183,7 +184,7 @@ impl LeaseState {
     /// Returns the refund of a lease that has expired.
     pub(crate) fn pass_time(&mut self, now: Duration) -> Option<Change> {
         self.quiet_until.take_if(|until| now >= *until);
-        self.sync_wanted |= now >= self.refresh_at;
+        self.sync_wanted |= now >= self.refresh_at.time();
         if now < self.expires_at() {
             return None;
         }
@@ -198,8 +199,29 @@ impl LeaseState {
         if change.is_urgent() && self.error.is_none() {
             self.quiet_until.take_if(|until| *until != NEVER);
         }
-        if !self.journal.iter_mut().any(|(_, earlier)| earlier.absorb(change)) {
-            self.journal.push((at, change));
+        self.journal.add(at, change);
+    }
+
+    /// The warm-up has moved to another share, or its health has changed.
+    pub(crate) fn note_milestone(&mut self) {
+        self.journal.seal();
+        self.sync_wanted = true;
+    }
+
+    pub(crate) fn has_command(&self) -> bool {
+        self.journal.has(Change::is_command)
+    }
+
+    /// Adds the journal to an exchange that is under way, if there is a command in it.
+    pub(crate) fn add_commands(
+        &mut self,
+        draft: &mut Draft,
+        plan: &Arc<Plan>,
+        progress: &Progress,
+    ) {
+        if self.has_command() {
+            draft.journal.append(mem::take(&mut self.journal));
+            (draft.own.plan, draft.own.progress) = (plan.clone(), progress.clone());
         }
     }
 
@@ -214,8 +236,7 @@ impl LeaseState {
 
     /// Whether the store has all that matters. If not, it is told soon.
     pub(crate) fn flush_for_eviction(&mut self) -> bool {
-        let is_flushed =
-            self.journal.iter().all(|(_, change)| matches!(change, Change::Arrived(_)));
+        let is_flushed = !self.journal.has(|change| !matches!(change, Change::Arrived(_)));
         self.sync_wanted = !is_flushed;
         is_flushed
     }
@@ -228,13 +249,13 @@ impl LeaseState {
     /// When an exchange is due even if no request comes: to retry a command, or in a fleet to give
     /// back an idle lease, report the last successes, or look for a pause.
     pub(crate) fn next_sync_at(&self) -> Duration {
-        let has = |kind: fn(Change) -> bool| self.journal.iter().any(|&(_, change)| kind(change));
+        let has = |kind: fn(Change) -> bool| self.journal.has(kind);
         let due = if has(Change::is_urgent) {
             Duration::ZERO
         } else if self.is_multi_process && self.unspent() > 0 {
             self.expires_at()
         } else if self.is_multi_process && (has(Change::is_credit) || self.waiting_callers > 0) {
-            self.refresh_at
+            self.refresh_at.time()
         } else {
             NEVER
         };
@@ -248,7 +269,7 @@ impl LeaseState {
 
     /// Hands the journal and the wish for quota to an exchange.
     pub(crate) fn begin(&mut self, plan: Arc<Plan>, progress: Progress, origin: Duration) -> Draft {
-        (self.sync_wanted, self.refresh_at) = (false, progress.now + REFRESH_INTERVAL);
+        (self.sync_wanted, self.refresh_at) = (false, Stamp::of(progress.now + REFRESH_INTERVAL));
         let Seen { id, writes, .. } = self.seen.unwrap_or_default();
         Draft {
             journal: mem::take(&mut self.journal),
@@ -282,13 +303,14 @@ impl LeaseState {
         let has_caps = !progress.windows.is_empty();
         self.seen = Some(Seen { id, writes, percent: progress.percent, has_caps, is_kept });
         (self.latency, self.error) = (Stamp::of(latency), None);
-        self.refresh_at = now + REFRESH_INTERVAL;
+        self.refresh_at = Stamp::of(now + REFRESH_INTERVAL);
         // A refused process asks again when the setpoint has moved on.
         self.quiet_until = (granted == 0 && draft.lacking > 0).then(|| now + response_time / 30);
 
         let (boundary, charged_at) = (progress.next_boundary(), progress.now);
         let idle_limit = response_time.min(MAX_IDLE_LEASE).max(latency * 4);
         let expires = if self.is_multi_process { boundary.min(now + idle_limit) } else { boundary };
+        let (boundary, expires) = (Stamp::of(boundary), Stamp::of(expires));
         let mut lease = Lease { units: granted, charged_at, boundary, expires };
         match self.lease.take().filter(|_| !restores) {
             Some(old) if old.boundary == boundary && progress.stage == stage => {
@@ -296,7 +318,7 @@ impl LeaseState {
                 lease.expires = if granted > 0 { expires } else { old.expires };
             }
             Some(Lease { units: units @ 1.., charged_at, .. }) => {
-                self.journal.push((charged_at, Change::Refund { charged_at, units }));
+                self.journal.add(charged_at, Change::Refund { charged_at, units });
             }
             _ => {}
         }
@@ -305,7 +327,7 @@ impl LeaseState {
 
         // Changes made during the exchange stay in the journal, and apply to the new record.
         let mut has_jumped = false;
-        for (at, change) in &mut self.journal {
+        for (at, change) in &mut self.journal.entries {
             *at = (*at + origin).saturating_sub(draft.origin).min(now);
             progress.advance_to(*at, plan);
             progress.apply(*change, plan, &rules.health);
@@ -326,9 +348,8 @@ impl LeaseState {
 
     /// Takes back the changes of an exchange that did not complete.
     pub(crate) fn abort(&mut self, draft: Draft, now: Duration) {
-        for (at, change) in mem::replace(&mut self.journal, draft.journal) {
-            self.record(at, change);
-        }
+        let later = mem::replace(&mut self.journal, draft.journal);
+        self.journal.append(later);
         self.sync_wanted = true;
         self.quiet_until = Some(now + RETRY_DELAY);
     }

@@ -13,6 +13,8 @@ use super::{
     window::whole,
 };
 
+const EVIDENCE_GOES_STALE: Duration = Duration::from_secs(120);
+
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Change {
     /// Units were offered to the router, wherever they went.
@@ -82,12 +84,17 @@ impl Change {
 
     /// Whether applying it twice could let more traffic through than applying it once.
     pub(crate) fn is_credit(self) -> bool {
-        matches!(self, Self::Refund { .. } | Self::Sent { .. } | Self::Compared(_))
+        matches!(self, Self::Refund { .. } | Self::Sent { .. })
     }
 
     /// Whether other processes, or the next one, should learn of it without delay.
     pub(crate) fn is_urgent(self) -> bool {
-        !self.is_credit() && !matches!(self, Self::Arrived(_))
+        !self.is_credit() && !matches!(self, Self::Arrived(_) | Self::Compared(_))
+    }
+
+    /// Whether an operator gave it.
+    pub(crate) fn is_command(self) -> bool {
+        matches!(self, Self::Pause(_) | Self::SetStage { .. } | Self::Finish | Self::Restart)
     }
 }
 
@@ -103,6 +110,12 @@ impl Progress {
                 if self.percent.is_some() {
                     self.successes = self.successes.saturating_add(successes);
                     self.met |= self.successes >= plan.min_outcomes;
+                }
+                // If shared gets no traffic any more, no evidence can come that would end a doubt.
+                if let Some((evidence, updated_at)) = self.evidence.as_deref_mut()
+                    && self.now > *updated_at + EVIDENCE_GOES_STALE
+                {
+                    evidence.fade(successes);
                 }
                 self.signals.sent = self.signals.sent.saturating_add(units);
                 self.last_use = LastUse { at: self.now, stage: self.stage };
@@ -203,11 +216,17 @@ impl Progress {
         if !self.signals.add(signal, count, health) {
             return;
         }
+        // After the end no next stage comes to forget old trouble, so time does.
+        let is_old =
+            |since: &mut Duration| self.now.saturating_sub(*since) / 2 > health.step_back_after;
+        if self.is_unlimited() {
+            self.signals.bad_since.take_if(is_old);
+        }
         let since = *self.signals.bad_since.get_or_insert(self.now);
         if self.now.saturating_sub(since) >= health.step_back_after {
             self.step_back(plan);
             self.signals.bad_since = Some(self.now);
-        } else {
+        } else if !self.is_unlimited() {
             // Probes can't see bounces, so the stage is held by having to be earned again.
             self.enter(self.stage, plan);
         }

@@ -12,6 +12,11 @@ use super::health::Health;
 const DOUBT: f64 = 1.0;
 const CERTAINTY: f64 = 8.0;
 
+/// A run of failures that is bad enough for a rest needs less to be dedicated's own fault.
+const BLAME: f64 = 6.0;
+/// The run's counts are halved at this many outcomes, so that they stay recent.
+const MAX_RUN: f64 = 200.0;
+
 /// Less than this is not judged: one reset connection can fail a few requests, and the first
 /// requests on new connections are slow.
 const MIN_FAILURES: f64 = 5.0;
@@ -72,6 +77,12 @@ impl Evidence {
             weight(self.failures > self.tolerated()),
             weight(self.slower_pairs > self.pairs / 2.0),
         );
+    }
+
+    /// Each success that could not be compared takes a hundredth off.
+    pub(super) fn fade(&mut self, successes: u64) {
+        let weight = 0.99f64.powf(successes as f64);
+        self.scale(weight, weight);
     }
 
     /// Whether dedicated looks worse, so that the stage should wait for more evidence.
@@ -137,31 +148,58 @@ struct Sample {
 #[derive(Debug, Default)]
 pub(crate) struct Sampler {
     sample: Sample,
-    /// One bit for each of shared's last 64 outcomes, set for a failure.
-    shared_failures: u64,
-    shared_failed_at: Duration,
+    /// Dedicated's and shared's outcomes, since dedicated's present run of failures began.
+    run: [Side; 2],
+    /// One bit for each of shared's last 8 outcomes, set for a failure.
+    shared_failures: u8,
+    shared_seen_at: Option<Duration>,
 }
 
 impl Sampler {
     pub(crate) fn note_dedicated(&mut self, observed: Observed, health: &Health) {
+        self.run[0].note(observed);
+        if self.run[0].outcomes > MAX_RUN {
+            for side in &mut self.run {
+                (side.outcomes, side.failures) = (side.outcomes / 2.0, side.failures / 2.0);
+            }
+        }
         self.sample.dedicated.note(observed);
         self.sample.pair(health);
     }
 
     pub(crate) fn note_shared(&mut self, observed: Observed, now: Duration, health: &Health) {
         let failed = observed == Observed::Failure;
-        self.shared_failures = self.shared_failures << 1 | u64::from(failed);
-        if failed {
-            self.shared_failed_at = now;
-        }
+        self.shared_failures = self.shared_failures << 1 | u8::from(failed);
+        self.shared_seen_at = Some(now);
+        self.run[1].note(observed);
         self.sample.shared.note(observed);
         self.sample.pair(health);
     }
 
-    /// Whether shared fails often enough now to explain a run of failures on dedicated.
-    pub(crate) fn is_shared_failing(&self, now: Duration, health: &Health) -> bool {
-        let share = f64::from(self.shared_failures.count_ones()) / f64::from(u64::BITS);
-        share > health.max_failure_share / 4.0 && now <= self.shared_failed_at + MAX_SAMPLE_SPAN
+    /// Dedicated has just failed, after a while in which it didn't.
+    pub(crate) fn start_run(&mut self) {
+        self.run = [Side { outcomes: 1.0, failures: 1.0, unpaired: None }, Side::default()];
+    }
+
+    /// Whether shared's outcomes leave it open that the run of failures has hit both backends.
+    pub(crate) fn may_excuse_run(&self, now: Duration) -> bool {
+        let [dedicated, shared] = self.run;
+        let failures = dedicated.failures + shared.failures;
+        let expected = failures * dedicated.outcomes / (dedicated.outcomes + shared.outcomes);
+        let is_shared_too_quiet =
+            dedicated.outcomes >= MAX_RUN / 2.0 && shared.outcomes < MIN_FAILURES;
+        self.is_shared_in_use(now)
+            && !is_shared_too_quiet
+            && surprise(dedicated.failures, expected, failures) < BLAME
+    }
+
+    /// Whether shared is so badly off that a failed probe says nothing.
+    pub(crate) fn may_excuse_probe(&self, now: Duration) -> bool {
+        self.is_shared_in_use(now) && self.shared_failures.count_ones() > u8::BITS / 2
+    }
+
+    fn is_shared_in_use(&self, now: Duration) -> bool {
+        self.shared_seen_at.is_some_and(|seen_at| now <= seen_at + MAX_SAMPLE_SPAN)
     }
 
     /// Ends the sample, if it has outcomes from both backends.

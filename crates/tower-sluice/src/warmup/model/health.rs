@@ -231,6 +231,10 @@ impl RecentOutcomes {
             && f64::from(failures) > health.max_failure_share * f64::from(self.outcomes)
     }
 
+    pub(crate) fn has_failures(&self) -> bool {
+        self.failures != 0
+    }
+
     /// A probe that never ends must not block the next for good.
     pub(crate) fn start_probe(&mut self, now: Duration, health: &Health) {
         self.next_probe_at = now + health.rest;

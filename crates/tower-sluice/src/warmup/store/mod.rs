@@ -51,6 +51,12 @@ pub trait Store: Send + Sync + 'static {
     /// If so, leases are short, idle ones go back, and processes must agree on the plan.
     fn is_multi_process(&self) -> bool;
 
+    /// [`load`](Self::load), for a command such as a pause, or for a `sync` that has lost a race. A store that many processes
+    /// share should make their swaps fail for a moment, so that this one's next swap succeeds.
+    fn load_with_priority<'a>(&'a self, key: StoreKey<'a>) -> StoreFuture<'a, Loaded> {
+        self.load(key)
+    }
+
     /// The keys that have a record under the layer's `name`, for [`Handle::keys`](super::Handle::keys).
     /// By default it is an error.
     fn list_keys<'a>(&'a self, _name: &'a str) -> StoreFuture<'a, Vec<String>> {
@@ -92,6 +98,10 @@ impl<S: Store + ?Sized> Store for Arc<S> {
 
     fn is_multi_process(&self) -> bool {
         S::is_multi_process(self)
+    }
+
+    fn load_with_priority<'a>(&'a self, key: StoreKey<'a>) -> StoreFuture<'a, Loaded> {
+        S::load_with_priority(self, key)
     }
 
     fn list_keys<'a>(&'a self, name: &'a str) -> StoreFuture<'a, Vec<String>> {
