@@ -1,7 +1,11 @@
 //! What the layers' telemetry has in common: labels, and registering described metrics.
 
-use metrics::{Counter, Gauge, Histogram, Key, Label, Level, Metadata, Unit, with_recorder};
+#[cfg(not(feature = "metrics-024"))]
+pub(crate) use metrics::{Counter, Gauge, Histogram};
+use metrics::{Key, Label, Level, Metadata, Unit, with_recorder};
 
+#[cfg(feature = "metrics-024")]
+pub(crate) use self::both_versions::{Counter, Gauge, Histogram};
 use crate::error::{InvalidSetting, require};
 
 const METADATA: Metadata<'static> = Metadata::new("tower_sluice", Level::INFO, None);
@@ -56,17 +60,25 @@ impl Identity {
     }
 
     pub(crate) fn counter(&self, name: &'static str, help: &'static str) -> Counter {
-        with_recorder(|recorder| {
+        let key = self.key(name);
+        let counter = with_recorder(|recorder| {
             recorder.describe_counter(name.into(), Some(Unit::Count), help.into());
-            recorder.register_counter(&self.key(name), &METADATA)
-        })
+            recorder.register_counter(&key, &METADATA)
+        });
+        #[cfg(feature = "metrics-024")]
+        let counter = Counter::register(counter, &key, Unit::Count, help);
+        counter
     }
 
     pub(crate) fn gauge(&self, name: &'static str, unit: Unit, help: &'static str) -> Gauge {
-        with_recorder(|recorder| {
+        let key = self.key(name);
+        let gauge = with_recorder(|recorder| {
             recorder.describe_gauge(name.into(), Some(unit), help.into());
-            recorder.register_gauge(&self.key(name), &METADATA)
-        })
+            recorder.register_gauge(&key, &METADATA)
+        });
+        #[cfg(feature = "metrics-024")]
+        let gauge = Gauge::register(gauge, &key, unit, help);
+        gauge
     }
 
     pub(crate) fn histogram(
@@ -75,10 +87,14 @@ impl Identity {
         unit: Unit,
         help: &'static str,
     ) -> Histogram {
-        with_recorder(|recorder| {
+        let key = self.key(name);
+        let histogram = with_recorder(|recorder| {
             recorder.describe_histogram(name.into(), Some(unit), help.into());
-            recorder.register_histogram(&self.key(name), &METADATA)
-        })
+            recorder.register_histogram(&key, &METADATA)
+        });
+        #[cfg(feature = "metrics-024")]
+        let histogram = Histogram::register(histogram, &key, unit, help);
+        histogram
     }
 
     fn key(&self, metric: &'static str) -> Key {
@@ -105,3 +121,92 @@ macro_rules! identity_methods {
     };
 }
 pub(crate) use identity_methods;
+
+/// Handles that report to the recorders of both `metrics` 0.25 and 0.24.
+///
+/// Each version has its own global recorder, and neither tells whether one is installed. So every
+/// metric is registered with both, and a missing recorder costs one branch per update.
+#[cfg(feature = "metrics-024")]
+mod both_versions {
+    use metrics::{IntoF64, Key, Unit};
+    use metrics_024 as old;
+
+    const METADATA: old::Metadata<'static> =
+        old::Metadata::new("tower_sluice", old::Level::INFO, None);
+
+    fn old_key(key: &Key) -> old::Key {
+        let labels =
+            key.labels().map(|it| old::Label::new(it.key().to_owned(), it.value().to_owned()));
+        old::Key::from_parts(key.name().to_owned(), labels.collect::<Vec<_>>())
+    }
+
+    macro_rules! handle {
+        ($kind:ident, $describe:ident, $register:ident) => {
+            pub(crate) struct $kind {
+                new: metrics::$kind,
+                old: old::$kind,
+            }
+
+            impl $kind {
+                /// Registers with 0.24 the metric that `new` is the handle of in 0.25.
+                pub(super) fn register(
+                    new: metrics::$kind,
+                    key: &Key,
+                    unit: Unit,
+                    help: &'static str,
+                ) -> Self {
+                    let (key, unit) = (old_key(key), old::Unit::from_string(unit.as_str()));
+                    let old = old::with_recorder(|recorder| {
+                        recorder.$describe(key.name().to_owned().into(), unit, help.into());
+                        recorder.$register(&key, &METADATA)
+                    });
+                    Self { new, old }
+                }
+            }
+        };
+    }
+
+    handle!(Counter, describe_counter, register_counter);
+    handle!(Gauge, describe_gauge, register_gauge);
+    handle!(Histogram, describe_histogram, register_histogram);
+
+    impl Counter {
+        #[inline]
+        pub(crate) fn increment(&self, value: u64) {
+            self.new.increment(value);
+            self.old.increment(value);
+        }
+    }
+
+    impl Gauge {
+        #[inline]
+        pub(crate) fn increment(&self, value: impl IntoF64) {
+            let value = value.into_f64();
+            self.new.increment(value);
+            self.old.increment(value);
+        }
+
+        #[inline]
+        pub(crate) fn decrement(&self, value: impl IntoF64) {
+            let value = value.into_f64();
+            self.new.decrement(value);
+            self.old.decrement(value);
+        }
+
+        #[inline]
+        pub(crate) fn set(&self, value: impl IntoF64) {
+            let value = value.into_f64();
+            self.new.set(value);
+            self.old.set(value);
+        }
+    }
+
+    impl Histogram {
+        #[inline]
+        pub(crate) fn record(&self, value: impl IntoF64) {
+            let value = value.into_f64();
+            self.new.record(value);
+            self.old.record(value);
+        }
+    }
+}

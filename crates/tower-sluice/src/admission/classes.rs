@@ -9,7 +9,7 @@ use std::{
     time::Duration,
 };
 
-use metrics::{Counter, Gauge, Histogram, Unit};
+use metrics::Unit;
 
 use super::telemetry::MetricNames;
 use crate::{
@@ -17,7 +17,7 @@ use crate::{
     error::{InvalidSetting, RejectReason},
     key_text::with_key,
     request::Inspect,
-    telemetry::Identity,
+    telemetry::{Counter, Gauge, Histogram, Identity},
 };
 
 /// So many tenants get a label of their own, as a recorder never forgets a series.

@@ -8,10 +8,14 @@ use std::{
     time::Duration,
 };
 
-use metrics::{Counter, Gauge, Histogram, Unit};
+use metrics::Unit;
 
 use super::observe::Forecast;
-use crate::{classify::MisuseWarning, error::RejectReason, telemetry::Identity};
+use crate::{
+    classify::MisuseWarning,
+    error::RejectReason,
+    telemetry::{Counter, Gauge, Histogram, Identity},
+};
 
 const WARNING_INTERVAL: Duration = Duration::from_secs(5);
 

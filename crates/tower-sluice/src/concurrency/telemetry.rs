@@ -2,14 +2,14 @@
 
 use std::{sync::Arc, time::Duration};
 
-use metrics::{Counter, Gauge, Histogram, Unit};
+use metrics::Unit;
 
 use super::{Control, Reason, Round, Sample};
 use crate::{
     Outcome,
     admission::{LayerMetrics, MetricNames, Telemetry, metric_names},
     sync::Mutex,
-    telemetry::Identity,
+    telemetry::{Counter, Gauge, Histogram, Identity},
 };
 
 pub(crate) struct Metrics {

@@ -2,12 +2,12 @@
 
 use std::time::Duration;
 
-use metrics::{Counter, Histogram, Unit};
+use metrics::Unit;
 
 use crate::{
     admission::{LayerMetrics, MetricNames, metric_names},
     quota::Quota,
-    telemetry::Identity,
+    telemetry::{Counter, Histogram, Identity},
 };
 
 pub(crate) struct Metrics {

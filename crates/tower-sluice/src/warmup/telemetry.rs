@@ -5,7 +5,7 @@ use std::{
     time::Duration,
 };
 
-use metrics::{Counter, Gauge, Unit};
+use metrics::Unit;
 
 use super::{
     hook::Backend,
@@ -14,7 +14,11 @@ use super::{
     state::State,
     store::StoreError,
 };
-use crate::{BoxError, classify::MisuseWarning, telemetry::Identity};
+use crate::{
+    BoxError,
+    classify::MisuseWarning,
+    telemetry::{Counter, Gauge, Identity},
+};
 
 /// A stage has stalled when it has had this many more days of traffic than its minimum length.
 const STALL_DAYS: u64 = 3;
