@@ -1,41 +1,53 @@
 //! Drives real axum servers on loopback through a hyper client, first bare and then through the
 //! layers, and prints what the servers counted.
 //!
-//! `cargo run --release --example demo`
+//! `cargo run --release --example demo`. Add `-- --all-metrics` for all that the exporter has.
 
+mod callers;
 mod servers;
 
 use std::time::Duration;
 
-use bytes::Bytes;
-use http::{Request, Response};
-use http_body_util::{BodyExt, Empty};
-use hyper::body::Incoming;
-use hyper_util::{
-    client::legacy::{Client, connect::HttpConnector},
-    rt::TokioExecutor,
-};
+use http::Request;
 use metrics_exporter_prometheus::PrometheusBuilder;
-use tokio::{
-    task::JoinSet,
-    time::{Instant, sleep, timeout_at},
-};
-use tower::{BoxError, Layer, Service, ServiceExt};
+use tokio::time::Instant;
+use tower::{BoxError, Layer, ServiceExt};
 use tower_sluice::{
     AdaptiveConcurrencyLimitLayer, LeakyBucketLayer, WarmupRoutingLayer,
     warmup::{Plan, Stage},
 };
 
-use self::servers::{Behaviour, Server};
+use self::{
+    callers::{Body, CALLERS, HttpClient, client, drive},
+    servers::{Behaviour, Server},
+};
 
 const SECOND: Duration = Duration::from_secs(1);
 const RUN: Duration = Duration::from_secs(3);
-const CALLERS: usize = 64;
 
-type Body = Empty<Bytes>;
+/// The series that show best what each layer did.
+const TELLING_SERIES: [&str; 12] = [
+    r#"adaptive_concurrency_current_limit{name="small"}"#,
+    r#"adaptive_concurrency_observed_rtt{name="small",quantile="0.5"}"#,
+    r#"adaptive_concurrency_wait_seconds{name="small",quantile="0.5"}"#,
+    r#"adaptive_concurrency_current_limit{name="swinging"}"#,
+    r#"adaptive_concurrency_observed_rtt{name="swinging",quantile="0.5"}"#,
+    r#"adaptive_concurrency_wait_seconds{name="swinging",quantile="0.5"}"#,
+    r#"leaky_bucket_released_total{name="strict"}"#,
+    r#"leaky_bucket_wait_seconds{name="strict",quantile="0.5"}"#,
+    r#"leaky_bucket_pauses_total{name="strict"}"#,
+    r#"warmup_stage{name="new-backend"}"#,
+    r#"warmup_requests_total{name="new-backend",backend="dedicated"}"#,
+    r#"warmup_requests_total{name="new-backend",backend="shared"}"#,
+];
 
 #[tokio::main]
 async fn main() -> Result<(), BoxError> {
+    let shows_all_metrics = match Vec::from_iter(std::env::args().skip(1)).as_slice() {
+        [] => false,
+        [flag] if flag == "--all-metrics" => true,
+        _ => return Err("usage: demo [--all-metrics]".into()),
+    };
     let exporter = PrometheusBuilder::new().install_recorder()?;
     let mut table = Vec::new();
 
@@ -60,19 +72,17 @@ async fn main() -> Result<(), BoxError> {
 
     let stages = warm_up().await?;
 
-    println!(
-        "\nOur metrics, from the Prometheus exporter (quantiles other than 0.5 and 0.99 left out):\n"
-    );
-    let is_shown = |line: &&str| {
-        let is_kept_quantile = line.contains("\"0.5\"") || line.contains("\"0.99\"");
-        !line.is_empty()
-            && !line.starts_with('#')
-            && (!line.contains("quantile") || is_kept_quantile)
-    };
-    let rendered = exporter.render();
-    let mut lines: Vec<_> = rendered.lines().filter(is_shown).collect();
-    lines.sort_unstable();
-    println!("{}", lines.join("\n"));
+    if shows_all_metrics {
+        println!(
+            "\nOur metrics, from the Prometheus exporter:\n\n{}",
+            exporter.render().trim_end()
+        );
+    } else {
+        println!(
+            "\nSome of our metrics, from the Prometheus exporter (--all-metrics shows all):\n"
+        );
+        print_telling_series(&exporter.render())?;
+    }
 
     println!("\nWhat the servers counted, with {CALLERS} callers:\n");
     println!(
@@ -85,8 +95,13 @@ async fn main() -> Result<(), BoxError> {
     Ok(())
 }
 
-fn client() -> Client<HttpConnector, Body> {
-    Client::builder(TokioExecutor::new()).build_http()
+fn print_telling_series(rendered: &str) -> Result<(), BoxError> {
+    for series in TELLING_SERIES {
+        let value = rendered.lines().find_map(|line| line.strip_prefix(series));
+        let value: f64 = value.ok_or_else(|| format!("{series} is missing"))?.trim().parse()?;
+        println!("{series:<68} {:>8}", (value * 1e4).round() / 1e4);
+    }
+    Ok(())
 }
 
 /// One row of the table.
@@ -158,44 +173,4 @@ async fn warm_up() -> Result<Vec<String>, BoxError> {
         ));
     }
     Ok(rows)
-}
-
-trait HttpClient:
-    Service<Request<Body>, Response = Response<Incoming>, Error: Into<BoxError>, Future: Send>
-    + Clone
-    + Send
-    + 'static
-{
-}
-
-impl<S> HttpClient for S where
-    S: Service<Request<Body>, Response = Response<Incoming>, Error: Into<BoxError>, Future: Send>
-        + Clone
-        + Send
-        + 'static
-{
-}
-
-/// Has each caller send one request after another until `end`.
-async fn drive(
-    client: impl HttpClient,
-    uri: &http::Uri,
-    think_time: Duration,
-    end: Instant,
-) -> Result<(), BoxError> {
-    let mut callers = JoinSet::new();
-    for caller in 0..CALLERS {
-        let (client, uri) = (client.clone(), uri.clone());
-        callers.spawn(timeout_at(end, async move {
-            sleep(think_time.mul_f64(caller as f64 / CALLERS as f64)).await;
-            while Instant::now() < end {
-                let request = Request::get(&uri).body(Body::new())?;
-                let response = client.clone().oneshot(request).await.map_err(Into::into)?;
-                response.into_body().collect().await?;
-                sleep(think_time).await;
-            }
-            Ok::<_, BoxError>(())
-        }));
-    }
-    callers.join_all().await.into_iter().flatten().collect()
 }
