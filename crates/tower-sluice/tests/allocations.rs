@@ -159,7 +159,9 @@ fn ten_thousand_warm_ups_take_at_most_two_kibibytes_each() {
         builder().key(|key: &u64| format!("mx{key}.example")).build().unwrap().layer(echo());
     let as_keys = measure(|| (0..COUNT).for_each(|key| call(&keyed, key)));
     for each in [as_layers, as_keys].map(|it| it.bytes_current / COUNT as i64) {
-        assert!((256..=2_048).contains(&each), "{each} bytes each");
+        // The feature adds a second handle to each of a warm-up's 12 series.
+        let most = 2_048 + if cfg!(feature = "metrics-024") { 12 * 16 } else { 0 };
+        assert!((256..=most).contains(&each), "{each} bytes each");
     }
 }
 
