@@ -66,11 +66,24 @@ pub struct Rejected {
 }
 
 impl Rejected {
-    pub(crate) fn new(reason: RejectReason, retry_after: Option<Duration>) -> Self {
+    /// Makes a refusal, such as for a test of your own error handling.
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_sluice::{BoxError, RejectReason, Rejected};
+    ///
+    /// let full = Rejected::new(RejectReason::QueueFull, Some(Duration::from_secs(2)));
+    /// let error = BoxError::from(full.by_rate_limit(true));
+    /// assert!(Rejected::find(&*error).is_some_and(Rejected::is_rate_limit));
+    /// ```
+    pub fn new(reason: RejectReason, retry_after: Option<Duration>) -> Self {
         Self { reason, retry_after, is_rate_limit: false }
     }
 
-    pub(crate) fn by_rate_limit(self, is_rate_limit: bool) -> Self {
+    /// Sets [`is_rate_limit`](Self::is_rate_limit), which is `false` at first. It stays `false` for
+    /// [`RejectReason::Unavailable`].
+    #[must_use]
+    pub fn by_rate_limit(self, is_rate_limit: bool) -> Self {
         Self { is_rate_limit: is_rate_limit && self.reason != RejectReason::Unavailable, ..self }
     }
 

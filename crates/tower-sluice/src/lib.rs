@@ -4,7 +4,7 @@
 //! |---|---|
 //! | [`AdaptiveConcurrencyLimitLayer`] | How many requests may be in flight? |
 //! | [`LeakyBucketLayer`] | When may this request leave? |
-//! | [`WarmupRoutingLayer`] | The shared backend, or the new dedicated one? |
+//! | [`WarmupRoutingLayer`] | Does it go to the old (*shared*) backend, or to the new (*dedicated*) one? |
 //!
 //! ```
 //! use std::time::Duration;
@@ -27,6 +27,19 @@
 //! from it. `build()` works anywhere; waiting needs a tokio runtime with its timer enabled.
 //!
 //! Code that is not a tower service takes a [`Permit`] from either limiter, with `acquire()`.
+//!
+//! # Terms
+//!
+//! | Term | Meaning |
+//! |---|---|
+//! | limiter | the adaptive limit or the bucket |
+//! | mode | where requests wait: in `poll_ready` ([`Backpressure`]), or in a bounded [`Queue`] that can refuse them |
+//! | slot | what a request takes from a limiter: a place among those in flight, or a span of the bucket's time |
+//! | turn | a limiter's offer to a waiter to send now |
+//! | [classifier](Classify) | says whether a result is a success, overload, or neither |
+//! | key | text read from a request; each key has a limit of its own |
+//! | tenant | text read from a request; tenants share one limit fairly |
+//! | handle | watches and changes a layer while traffic flows |
 //!
 //! # Order
 //!
@@ -59,6 +72,8 @@
 //! config keys, metric names and stored warm-up state. Items hidden from these docs, and the text
 //! of errors and logs, are not covered. Each feature stays with the version of the crate that it
 //! names (axum 0.8, hyper 1, reqwest 0.13, reqwest-middleware 0.5, tonic 0.14), and metrics go to `metrics` 0.25.
+
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 pub mod concurrency;
 #[cfg(feature = "serde")]

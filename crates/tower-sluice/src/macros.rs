@@ -22,12 +22,26 @@ macro_rules! inner_accessors {
 pub(crate) use inner_accessors;
 
 /// Implements `Debug` with only the given fields, because the others may be closures or futures.
+///
+/// `label: |it| value` prints a value that is computed from `self`. It must take no lock, since a
+/// layer may be printed under its own, and must show no key, since keys may be secrets.
 macro_rules! debug_fields {
-    ($name:ident $(<$($param:ident $(: $bound:path)?),*>)? { $($field:ident),* }) => {
+    (@value $self:ident $field:ident) => { $self.$field };
+    (@value $self:ident $field:ident $it:ident $value:expr) => {{
+        let $it = $self;
+        $value
+    }};
+    (
+        $name:ident $(<$($param:ident $(: $bound:path)?),*>)?
+        { $($field:ident $(: |$it:ident| $value:expr)?),* $(,)? }
+    ) => {
         impl $(<$($param $(: $bound)?),*>)? std::fmt::Debug for $name $(<$($param),*>)? {
             fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
                 f.debug_struct(stringify!($name))
-                    $(.field(stringify!($field), &self.$field))*
+                    $(.field(
+                        stringify!($field),
+                        &crate::macros::debug_fields!(@value self $field $($it $value)?),
+                    ))*
                     .finish_non_exhaustive()
             }
         }

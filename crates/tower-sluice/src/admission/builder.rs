@@ -127,8 +127,9 @@ macro_rules! queue_methods {
     ($($rest:ident),*) => {
         /// Gives each key, such as a host or a tenant, its own limit and queue.
         ///
-        /// Keys are compared by their text. Past [`max_keys`](Self::max_keys), a new key takes the
-        /// place of an idle one. If it finds none, it shares one of 16 overflow limits with others.
+        /// Keys are compared by their text. Past [`max_keys`](Self::max_keys), a new key looks at
+        /// four others, and takes the place of one that is idle. If none of those is, it shares one
+        /// of 16 overflow limits.
         pub fn key<Req, K: std::fmt::Display>(
             self,
             key: impl Fn(&Req) -> K + Send + Sync + 'static,
@@ -232,7 +233,11 @@ macro_rules! handle_methods {
             debug_assert!(result.is_ok(), "either value goes with any other settings");
         }
 
-        /// Turns the builder's `adaptive_lifo` on or off. It is an error in back-pressure mode.
+        /// Turns the builder's `adaptive_lifo` on or off.
+        ///
+        /// # Errors
+        ///
+        /// If it is turned on in back-pressure mode.
         pub fn set_adaptive_lifo(&self, adaptive_lifo: bool) -> Result<(), InvalidSetting> {
             self.limiters.reconfigure(|draft| {
                 draft.options.adaptive_lifo = adaptive_lifo;
@@ -246,6 +251,10 @@ macro_rules! handle_methods {
         }
 
         /// Changes a tenant's weight, from its next request on. A weight of 1 takes no memory.
+        ///
+        /// # Errors
+        ///
+        /// Unless `weight` is from 0.001 to 1,000.
         pub fn set_tenant_weight(
             &self,
             tenant: impl std::fmt::Display,

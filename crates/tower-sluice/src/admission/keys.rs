@@ -79,6 +79,11 @@ impl<L: Limit> Limiters<L> {
         })
     }
 
+    /// The layer's name. It takes no lock.
+    pub(crate) fn name(&self) -> &str {
+        &self.main.telemetry.identity.name
+    }
+
     /// The limiter of requests that have no key.
     #[inline]
     pub(crate) fn main(&self) -> &Arc<Limiter<L>> {

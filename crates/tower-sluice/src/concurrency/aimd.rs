@@ -14,6 +14,7 @@ const TOLERANCE: f64 = 1.0 + 1e-9;
 /// their moving mean. It shrinks by `decrease_ratio` on any overload, or when round trips are
 /// `rtt_deviation_scale` standard deviations slower. The default maximum is 200.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Aimd {
     decrease_ratio: f64,
     ewma_alpha: f64,

@@ -9,7 +9,8 @@ use crate::{InvalidSetting, Outcome};
 ///
 /// An algorithm is a plain state machine. It is told when requests start and finish, and acts
 /// through the [`Control`], which also has the time. Its methods run under the limiter's lock:
-/// keep them short, and don't use the layer or its handle from them.
+/// keep them short, and don't use the layer or its handle from them. To test one with no layer,
+/// use a [`TestControl`](super::TestControl).
 ///
 /// ```
 /// use tower_sluice::concurrency::{Algorithm, Control, Reason, Sample};
@@ -49,6 +50,10 @@ pub trait Algorithm: Send + 'static {
     fn on_untimed_overload(&mut self, _retry_after: Option<Duration>, _control: &mut Control) {}
 
     /// Checks the algorithm's settings, for `build()`.
+    ///
+    /// # Errors
+    ///
+    /// If one is out of its range. `build()` then fails with that error.
     fn validate(&self) -> Result<(), InvalidSetting> {
         Ok(())
     }
@@ -83,4 +88,20 @@ pub struct Sample {
     pub held: Duration,
     /// How many requests were in flight when it started, itself included.
     pub in_flight: usize,
+}
+
+impl Sample {
+    /// A sample for a [test](super::TestControl): a layer's first request, alone in flight, which
+    /// started at time zero and ended with its response. Assign to the fields for anything else.
+    pub fn new(rtt: Duration, outcome: Option<Outcome>) -> Self {
+        Self {
+            sequence: 0,
+            started_at: Duration::ZERO,
+            rtt,
+            outcome,
+            first_data: None,
+            held: rtt,
+            in_flight: 1,
+        }
+    }
 }

@@ -28,7 +28,8 @@ impl Bounds {
     }
 }
 
-/// An [`Algorithm`](super::Algorithm)'s view of its limiter, and its levers.
+/// An [`Algorithm`](super::Algorithm)'s view of its limiter: the time, the counts, and the
+/// settings that it may change. Tests get one from a [`TestControl`](super::TestControl).
 #[derive(Debug)]
 pub struct Control {
     pub(super) now: Duration,

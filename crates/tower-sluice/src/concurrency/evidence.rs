@@ -11,9 +11,9 @@ pub enum Evidence {
     #[non_exhaustive]
     Queueing {
         /// The mean RTT with fewer in flight.
-        fewer: Observation,
+        fewer: Measurement,
         /// The mean RTT with more.
-        more: Observation,
+        more: Measurement,
     },
     /// The backend failed requests beyond this many in flight.
     #[non_exhaustive]
@@ -39,7 +39,7 @@ pub enum Evidence {
 #[derive(Clone, Copy, Debug, PartialEq)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 #[non_exhaustive]
-pub struct Observation {
+pub struct Measurement {
     /// The mean number of requests in flight.
     pub in_flight: f64,
     /// Their mean time to a response, or to the first data of a held body.
@@ -64,7 +64,7 @@ impl fmt::Display for Evidence {
     }
 }
 
-impl fmt::Display for Observation {
+impl fmt::Display for Measurement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{:.1?} with {:.0} in flight", self.rtt, self.in_flight)
     }

@@ -10,6 +10,7 @@ const EWMA_ALPHA: f64 = 0.4;
 ///
 /// To change it while running, set both [bounds](super::Handle::set_bounds) to the new value.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Fixed {
     limit: usize,
     windows: Windows,

@@ -18,6 +18,7 @@ use crate::{
 pin_project! {
     /// The future of an [`AdaptiveConcurrencyLimit`](super::AdaptiveConcurrencyLimit) in
     /// back-pressure mode. Dropping it frees the request's slot.
+    #[must_use = "futures do nothing unless they are polled"]
     pub struct ResponseFuture<F, C = DefaultClassifier, H = UntilResponse> {
         #[pin]
         pub(super) future: F,
@@ -49,6 +50,7 @@ where
 pin_project! {
     /// The future of an [`AdaptiveConcurrencyLimit`](super::AdaptiveConcurrencyLimit) in queue
     /// mode. Dropping it frees the request's place in the queue, or its slot.
+    #[must_use = "futures do nothing unless they are polled"]
     pub struct QueueFuture<S, Req, C = DefaultClassifier, H = UntilResponse>
     where
         S: Service<Req>,

@@ -11,13 +11,26 @@ use crate::{
 
 /// Watches and changes an adaptive limit while traffic flows. Cheap to clone.
 ///
-/// A method that ends in `_for` is for one key, and the others are for all.
+/// A method that ends in `_for` is for one key, and the others are for all. A method that
+/// returns an error has changed nothing.
+///
+/// ```
+/// use tower_sluice::AdaptiveConcurrencyLimitLayer;
+///
+/// let limit = AdaptiveConcurrencyLimitLayer::builder().initial_concurrency(50).build()?;
+/// let handle = limit.handle();
+///
+/// handle.set_bounds(2, 8)?;
+/// let snapshot = handle.snapshot();
+/// assert_eq!((snapshot.limit, snapshot.in_flight), (8, 0));
+/// # Ok::<(), tower_sluice::InvalidSetting>(())
+/// ```
 #[derive(Clone)]
 pub struct Handle {
     pub(crate) limiters: Arc<Limiters<ConcurrencyPolicy>>,
 }
 
-debug_fields!(Handle {});
+debug_fields!(Handle { name: |it| it.limiters.name() });
 
 /// The state of an adaptive limit at one moment.
 #[derive(Clone, Debug, PartialEq)]
@@ -61,6 +74,10 @@ impl Handle {
 
     /// Changes `min_concurrency` and `max_concurrency_limit`, and moves the limit inside them.
     /// Keys that have their own bounds keep those.
+    ///
+    /// # Errors
+    ///
+    /// Unless `1 <= min <= max <= 1_000_000`.
     pub fn set_bounds(&self, min: usize, max: usize) -> Result<(), InvalidSetting> {
         self.limiters.reconfigure(|draft| {
             draft.settings.set_bounds(Bounds::new(min, max)?);
@@ -69,6 +86,10 @@ impl Handle {
     }
 
     /// Gives one key its own bounds. They stay until they are cleared, even if the key is evicted.
+    ///
+    /// # Errors
+    ///
+    /// As for [`set_bounds`](Self::set_bounds).
     pub fn set_bounds_for(
         &self,
         key: impl Display,
@@ -84,9 +105,13 @@ impl Handle {
         debug_assert!(result.is_ok(), "the settings were valid before");
     }
 
-    /// Changes the queue's capacity and wait timeout. It is an error in back-pressure mode.
+    /// Changes the queue's capacity and wait timeout.
     ///
     /// Requests that already wait keep their place, and at least the time that they were given.
+    ///
+    /// # Errors
+    ///
+    /// In back-pressure mode.
     pub fn set_queue(&self, capacity: usize, max_wait: Duration) -> Result<(), InvalidSetting> {
         self.limiters.reconfigure(|draft| {
             let queue = draft.settings.given.queue.as_mut().ok_or_else(|| {

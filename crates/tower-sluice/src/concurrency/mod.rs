@@ -36,6 +36,7 @@ mod settings;
 mod slot;
 mod stragglers;
 mod telemetry;
+mod test_control;
 mod timing;
 
 pub use self::{
@@ -44,7 +45,7 @@ pub use self::{
     auto::Auto,
     builder::Builder,
     control::Control,
-    evidence::{Evidence, Observation},
+    evidence::{Evidence, Measurement},
     fixed::Fixed,
     future::{QueueFuture, ResponseFuture},
     handle::{Handle, Snapshot},
@@ -52,6 +53,7 @@ pub use self::{
     reason::{Reason, Round},
     service::AdaptiveConcurrencyLimit,
     slot::{Hold, Slot, UntilResponse},
+    test_control::TestControl,
 };
 #[cfg(feature = "serde")]
 pub(crate) use self::{control::Bounds, settings::Given};

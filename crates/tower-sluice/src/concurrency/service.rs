@@ -27,7 +27,7 @@ pub struct AdaptiveConcurrencyLimit<S, M = Backpressure, C = DefaultClassifier, 
     pub(super) hold: H,
 }
 
-debug_fields!(AdaptiveConcurrencyLimit<S: Debug, M, C, H> { inner });
+debug_fields!(AdaptiveConcurrencyLimit<S: Debug, M, C, H> { name: |it| it.state.limiters.name(), inner });
 
 impl<S, M, C, H> AdaptiveConcurrencyLimit<S, M, C, H> {
     inner_accessors!();

@@ -31,8 +31,25 @@ use crate::{
 /// Refusals have a `Retry-After`, in whole seconds rounded up, unless no retry could succeed.
 /// The body is empty unless you [give one](Self::body), and the `Rejected` is in the response's
 /// extensions. [`rate_limit_headers`](Self::rate_limit_headers) tells clients what they have left.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
+/// use tower_sluice::{LeakyBucketLayer, http::RejectionResponseLayer};
+///
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), BoxError> {
+/// let server = ServiceBuilder::new()
+///     .layer(RejectionResponseLayer::new())
+///     .layer(LeakyBucketLayer::builder().rate(1, Duration::from_secs(60)).capacity(1).build()?)
+///     .service(service_fn(|()| async { Ok::<_, BoxError>(http::Response::new(String::new())) }));
+///
+/// assert_eq!(server.clone().oneshot(()).await?.status(), 200);
+/// assert_eq!(server.oneshot(()).await?.status(), 429);
+/// # Ok(()) }
+/// ```
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
+#[must_use]
 pub struct RejectionResponseLayer;
 
 impl RejectionResponseLayer {
@@ -96,6 +113,7 @@ where
 
 pin_project! {
     /// The future of a [`RejectionResponse`].
+    #[must_use = "futures do nothing unless they are polled"]
     pub struct RejectionResponseFuture<F> {
         #[pin]
         future: Option<F>,

@@ -67,7 +67,9 @@ pub struct DetailedRejectionLayer<I = AnyRequest, F = EmptyBody> {
     respond: F,
 }
 
-debug_fields!(DetailedRejectionLayer < I, F > {});
+debug_fields!(DetailedRejectionLayer < I, F > {
+    rate_limit_headers: |it| it.bucket.as_ref().map(|(bucket, _)| bucket),
+});
 
 impl DetailedRejectionLayer {
     const PLAIN: Self = Self { bucket: None, respond: EmptyBody };
@@ -98,7 +100,8 @@ impl<I, F> DetailedRejectionLayer<I, F> {
     }
 }
 
-/// Makes the body and headers of a refusal. Closures from `&Rejected` to a response implement it.
+/// Makes the body and headers of a refusal. Closures from `&Rejected` to a response implement it:
+/// see [`DetailedRejectionLayer`] for an example.
 pub trait RejectionBody<B>: Clone {
     /// A response whose status will be replaced.
     fn respond(&self, rejected: &Rejected) -> Response<B>;
@@ -166,6 +169,7 @@ where
 
 pin_project! {
     /// The future of a [`DetailedRejection`].
+    #[must_use = "futures do nothing unless they are polled"]
     pub struct DetailedRejectionFuture<Fut, F> {
         #[pin]
         future: RejectionResponseFuture<Fut>,

@@ -23,10 +23,18 @@ pub struct Builder<M = Queue, C = DefaultClassifier> {
     classifier: C,
 }
 
-debug_fields!(Builder < M, C > {});
+debug_fields!(Builder < M, C > {
+    name: |it| &it.settings.identity.name,
+    rates: |it| &it.settings.own.rates,
+});
 
 impl LeakyBucketLayer {
     /// Starts a builder. Only the rate is required.
+    ///
+    /// # Errors
+    ///
+    /// If there is no rate, a setting is out of its range or needs queue mode, or the
+    /// [slot source](Self::slot_source) is invalid or doesn't support a setting.
     pub fn builder() -> Builder {
         Builder::new()
     }
@@ -128,6 +136,26 @@ impl<M, C> Builder<M, C> {
     }
 
     /// Takes slots from `source`, in place of the in-process pacer.
+    ///
+    /// A source makes a [`Schedule`](super::source::Schedule) for the bucket, and for each key. This
+    /// one uses the usual pacer, and lets nothing leave in the first minute:
+    ///
+    /// ```
+    /// use std::time::Duration;
+    /// use tower_sluice::LeakyBucketLayer;
+    /// use tower_sluice::leaky_bucket::source::{Schedule, Setup};
+    ///
+    /// fn after_a_minute(setup: Setup<'_>) -> Box<dyn Schedule> {
+    ///     let mut pacer = setup.pacer();
+    ///     pacer.pause(Duration::from_secs(60));
+    ///     Box::new(pacer)
+    /// }
+    ///
+    /// let builder = LeakyBucketLayer::builder().rate(10, Duration::from_secs(1));
+    /// let bucket = builder.slot_source(after_a_minute).build()?;
+    /// assert!(bucket.acquire().now().is_err());
+    /// # Ok::<(), tower_sluice::InvalidSetting>(())
+    /// ```
     pub fn slot_source(mut self, source: impl SlotSource) -> Self {
         self.settings.own.source = Some(Arc::new(source));
         self

@@ -14,6 +14,7 @@ use crate::{BoxError, Classify, DefaultClassifier, admission::Dispatch, macros::
 
 pin_project! {
     /// The future of a [`LeakyBucket`](super::LeakyBucket) in back-pressure mode.
+    #[must_use = "futures do nothing unless they are polled"]
     pub struct ResponseFuture<F, C = DefaultClassifier> {
         #[pin]
         pub(super) future: F,
@@ -46,6 +47,7 @@ where
 pin_project! {
     /// The future of a [`LeakyBucket`](super::LeakyBucket) in queue mode. Dropping it while it
     /// waits frees its place, and costs no slot.
+    #[must_use = "futures do nothing unless they are polled"]
     pub struct QueueFuture<S, Req, C = DefaultClassifier>
     where
         S: Service<Req>,

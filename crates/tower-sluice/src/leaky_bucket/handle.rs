@@ -15,12 +15,29 @@ use crate::{
 /// A method that ends in `_for` is for one key, and the others are for all. A capacity or
 /// `max_wait` that was derived is derived again.
 /// Requests that already wait keep their place, and at least the time that they were given.
+/// A method that returns an error has changed nothing.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_sluice::{LeakyBucketLayer, leaky_bucket::Rate};
+///
+/// let second = Duration::from_secs(1);
+/// let bucket = LeakyBucketLayer::builder().rate(10, second).build()?;
+/// let handle = bucket.handle();
+///
+/// handle.set_rate(50, second)?;
+/// assert_eq!(handle.snapshot().rates, [Rate::new(50, second)]);
+///
+/// handle.pause(60 * second);
+/// assert!(bucket.acquire().now().is_err());
+/// # Ok::<(), tower_sluice::InvalidSetting>(())
+/// ```
 #[derive(Clone)]
 pub struct Handle {
     pub(crate) limiters: Arc<Limiters<RatePolicy>>,
 }
 
-debug_fields!(Handle {});
+debug_fields!(Handle { name: |it| it.limiters.name() });
 
 /// The state of a bucket at one moment.
 #[derive(Clone, Debug, PartialEq)]
@@ -66,17 +83,29 @@ impl Handle {
     /// Replaces all rates by `quota` per `period`. Those who wait drain at the new rate.
     ///
     /// A rate that was added with `and_rate` is dropped too. Use [`set_rates`](Self::set_rates) to keep it.
+    ///
+    /// # Errors
+    ///
+    /// If the rate is [invalid](Rate::validate).
     pub fn set_rate(&self, quota: u64, period: Duration) -> Result<(), InvalidSetting> {
         self.set_rates([Rate::new(quota, period)])
     }
 
     /// Replaces all rates. Keys that have their own keep those.
+    ///
+    /// # Errors
+    ///
+    /// If there is no rate, or one is [invalid](Rate::validate) or not supported by the slot source.
     pub fn set_rates(&self, rates: impl IntoIterator<Item = Rate>) -> Result<(), InvalidSetting> {
         let rates = rates.into_iter().collect();
         self.change(|settings| settings.rates = rates)
     }
 
     /// Gives one key its own rates. They stay until they are cleared, even if the key is evicted.
+    ///
+    /// # Errors
+    ///
+    /// As for [`set_rates`](Self::set_rates), and if the slot source doesn't support rates per key.
     pub fn set_rates_for(
         &self,
         key: impl Display,
@@ -92,6 +121,10 @@ impl Handle {
     }
 
     /// Changes the burst of those rates that have none of their own.
+    ///
+    /// # Errors
+    ///
+    /// If `burst` is 0 or takes over 100 years to earn, or the slot source doesn't support bursts.
     pub fn set_burst(&self, burst: u64) -> Result<(), InvalidSetting> {
         self.change(|settings| settings.burst = Some(burst))
     }
@@ -124,12 +157,20 @@ impl Handle {
         }
     }
 
-    /// Changes the capacity. It is an error in back-pressure mode.
+    /// Changes the capacity.
+    ///
+    /// # Errors
+    ///
+    /// If `capacity` is 0, and in back-pressure mode.
     pub fn set_capacity(&self, capacity: usize) -> Result<(), InvalidSetting> {
         self.change(|settings| settings.capacity = Some(capacity))
     }
 
-    /// Changes the wait timeout. It is an error in back-pressure mode.
+    /// Changes the wait timeout.
+    ///
+    /// # Errors
+    ///
+    /// In back-pressure mode.
     pub fn set_max_wait(&self, max_wait: Duration) -> Result<(), InvalidSetting> {
         self.change(|settings| settings.max_wait = Some(max_wait))
     }

@@ -18,6 +18,27 @@ use crate::{InvalidSetting, clock::LONGEST_SPAN, cost::Unit, error::require};
 ///     .build()?;
 /// # Ok::<(), tower_sluice::InvalidSetting>(())
 /// ```
+///
+/// # As text
+///
+/// A rate prints and parses in the syntax of config files, in upper or lower case.
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_sluice::leaky_bucket::Rate;
+///
+/// let rate: Rate = "500 requests per minute, burst 20".parse()?;
+/// assert_eq!(rate, Rate::requests(500, Duration::from_secs(60)).with_burst(20));
+/// assert_eq!(rate.to_string(), "500 requests/min burst 20");
+/// # Ok::<(), tower_sluice::InvalidSetting>(())
+/// ```
+///
+/// | Part | Examples |
+/// |---|---|
+/// | the quota | `100`, `1_000`, `0.5` |
+/// | what it counts, optionally | `requests`, `input`, `output`; `tokens` or `units` for the whole cost |
+/// | the period, after `/` or `per` | `s`, `minute`, `250ms`, `1h 30m` |
+/// | the burst, optionally | `burst 20` |
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[cfg_attr(feature = "serde", derive(serde::Serialize))]
 pub struct Rate {
@@ -87,6 +108,11 @@ impl Rate {
     }
 
     /// Checks that the rate is in the allowed range.
+    ///
+    /// # Errors
+    ///
+    /// If the quota or the burst is 0, the rate is above 1,000,000,000 a second, or the period or
+    /// the time to earn the burst is over 100 years.
     pub fn validate(self) -> Result<(), InvalidSetting> {
         let Self { quota, period, .. } = self;
         let valid = quota >= 1 && u128::from(quota) <= period.as_nanos() && period <= LONGEST_SPAN;

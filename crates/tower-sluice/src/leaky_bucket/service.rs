@@ -26,7 +26,7 @@ pub struct LeakyBucket<S, M = Queue, C = DefaultClassifier> {
     pub(super) classifier: C,
 }
 
-debug_fields!(LeakyBucket<S: Debug, M, C> { inner });
+debug_fields!(LeakyBucket<S: Debug, M, C> { name: |it| it.state.limiters.name(), inner });
 
 impl<S, M, C> LeakyBucket<S, M, C> {
     inner_accessors!();

@@ -35,6 +35,13 @@ use crate::{Classify, Outcome, classify::judge, clock::seconds, macros::debug_fi
 const RETRY_AFTER_JITTER: f64 = 0.1;
 
 /// Says which requests may be sent again, by copying those. Closures implement it.
+///
+/// ```
+/// use tower_sluice::{DefaultClassifier, retry::RetryPolicy};
+///
+/// let only_reads = |sql: &String| sql.starts_with("SELECT").then(|| sql.clone());
+/// let policy = RetryPolicy::new(DefaultClassifier::default(), only_reads);
+/// ```
 pub trait Repeat<Req>: Clone {
     /// A copy of `request` if it is safe to repeat, or else `None`.
     fn repeat(&self, request: &Req) -> Option<Req>;

@@ -24,6 +24,7 @@ use crate::{
 pin_project! {
     /// The future of a [`LimitStack`](super::LimitStack). Dropping it while it waits frees its
     /// places, and costs nothing.
+    #[must_use = "futures do nothing unless they are polled"]
     pub struct ResponseFuture<S, Req, L>
     where
         S: Service<Req>,

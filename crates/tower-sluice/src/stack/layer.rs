@@ -1,11 +1,14 @@
 //! The layer, and `and` on the layers that it is made of.
 
+use std::fmt::Debug;
+
 use super::{
     backlog::Backlog,
     member::{Reader, Reading, Stackable},
 };
 use crate::{
-    AdaptiveConcurrencyLimitLayer, LeakyBucketLayer, admission::MAX_STAGES, sealed::Sealed,
+    AdaptiveConcurrencyLimitLayer, LeakyBucketLayer, admission::MAX_STAGES, macros::debug_fields,
+    sealed::Sealed,
 };
 
 /// Limits that a request passes together: see the [module's docs](super). Made by `and`.
@@ -19,12 +22,27 @@ use crate::{
 ///   first, whose `max_wait` covers the whole wait.
 /// - Any of them can refuse a request, and then none is charged. A layer in back-pressure mode
 ///   refuses nothing of its own accord.
-#[derive(Clone, Debug)]
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_sluice::{AdaptiveConcurrencyLimitLayer, LeakyBucketLayer, LimitStackLayer};
+///
+/// let rate = LeakyBucketLayer::builder().rate(30, Duration::from_secs(1)).build()?;
+/// let handle = rate.handle(); // before `and`, which takes the layer
+/// let stack: LimitStackLayer<LeakyBucketLayer, AdaptiveConcurrencyLimitLayer> =
+///     rate.and(AdaptiveConcurrencyLimitLayer::builder().build()?);
+///
+/// handle.set_rate(60, Duration::from_secs(1))?;
+/// # Ok::<(), tower_sluice::InvalidSetting>(())
+/// ```
+#[derive(Clone)]
 pub struct LimitStackLayer<A, B> {
     first: A,
     second: B,
     pub(crate) backlog: Backlog,
 }
+
+debug_fields!(LimitStackLayer<A: Debug, B: Debug> { first, second });
 
 impl<A: Stackable, B: Stackable> LimitStackLayer<A, B> {
     #[track_caller]
@@ -50,6 +68,7 @@ macro_rules! and_method {
             /// # Panics
             ///
             /// If that would put a layer, or a clone of it, in the stack twice.
+            #[must_use = "this makes a new layer, and changes neither of the two"]
             #[track_caller]
             pub fn and<O: Stackable>(self, other: O) -> LimitStackLayer<Self, O> {
                 LimitStackLayer::new(self, other)

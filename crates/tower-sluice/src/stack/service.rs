@@ -32,7 +32,7 @@ pub struct LimitStack<S, L> {
     inner_readiness: Option<Poll<()>>,
 }
 
-debug_fields!(LimitStack<S: Debug, L> { inner });
+debug_fields!(LimitStack<S: Debug, L: Debug> { limits, inner });
 
 impl<S, L> LimitStack<S, L> {
     inner_accessors!();

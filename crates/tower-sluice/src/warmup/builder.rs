@@ -44,7 +44,7 @@ pub struct Builder<D = NoBackend, I = AnyRequest, C = DefaultClassifier, H = NoH
     hook: H,
 }
 
-debug_fields!(Builder < D, I, C, H > {});
+debug_fields!(Builder < D, I, C, H > { name: |it| &it.settings.identity.name });
 
 #[derive(Clone)]
 enum Backends<D> {
@@ -71,6 +71,11 @@ pub(crate) struct Settings {
 
 impl WarmupRoutingLayer<NoBackend> {
     /// Starts a builder. Only the dedicated backend, or a pool of them, is required.
+    ///
+    /// # Errors
+    ///
+    /// If there is no dedicated backend or pool, a setting or the plan is invalid, or a member
+    /// can't be [added](WarmupRoutingLayer::add_member).
     pub fn builder() -> Builder {
         Builder {
             settings: Settings::default(),
@@ -141,6 +146,52 @@ impl<D, I, C, H> Builder<D, I, C, H> {
     /// that a restart starts the plan again.
     ///
     /// Warm-ups in one store need different names, and a renamed one starts again.
+    ///
+    /// A [`Store`] of your own needs only a load and a compare-and-swap. This one is in memory:
+    ///
+    /// ```
+    /// use std::{collections::HashMap, sync::Mutex};
+    /// use tower_sluice::WarmupRoutingLayer;
+    /// use tower_sluice::warmup::store::{Loaded, Record, Store, StoreFuture, StoreKey};
+    ///
+    /// #[derive(Default)]
+    /// struct Memory(Mutex<HashMap<(String, Option<String>), Record>>);
+    ///
+    /// fn owned(key: StoreKey<'_>) -> (String, Option<String>) {
+    ///     (key.name.into(), key.key.map(String::from))
+    /// }
+    ///
+    /// impl Store for Memory {
+    ///     fn load<'a>(&'a self, key: StoreKey<'a>) -> StoreFuture<'a, Loaded> {
+    ///         let record = self.0.lock().unwrap().get(&owned(key)).cloned();
+    ///         Box::pin(async { Ok(Loaded::new(record, None)) })
+    ///     }
+    ///
+    ///     fn swap<'a>(
+    ///         &'a self,
+    ///         key: StoreKey<'a>,
+    ///         expected: Option<u64>,
+    ///         record: &'a Record,
+    ///     ) -> StoreFuture<'a, bool> {
+    ///         let mut records = self.0.lock().unwrap();
+    ///         let is_current = records.get(&owned(key)).map(Record::id) == expected;
+    ///         if is_current {
+    ///             records.insert(owned(key), record.clone());
+    ///         }
+    ///         Box::pin(async move { Ok(is_current) })
+    ///     }
+    ///
+    ///     fn is_multi_process(&self) -> bool {
+    ///         false
+    ///     }
+    /// }
+    ///
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
+    /// # let backend = ();
+    /// let layer = WarmupRoutingLayer::builder().store(Memory::default()).dedicated(backend).build()?;
+    /// layer.handle().sync().await?;
+    /// # Ok(()) }
+    /// ```
     pub fn store(mut self, store: impl Store) -> Self {
         self.settings.store = Some(Arc::new(store));
         self
@@ -169,6 +220,26 @@ impl<D, I, C, H> Builder<D, I, C, H> {
     /// Shows each result, and the backend that it came from, to a [`Hook`](super::Hook).
     ///
     /// A closure needs its types: `|backend: Backend, result: &mut Result<T, BoxError>|`.
+    ///
+    /// ```
+    /// use tower::{BoxError, Layer, ServiceExt, service_fn};
+    /// use tower_sluice::{WarmupRoutingLayer, warmup::Backend};
+    ///
+    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), BoxError> {
+    /// let relay = service_fn(|()| async { Ok::<_, BoxError>(String::from("sent by ")) });
+    /// let layer = WarmupRoutingLayer::builder()
+    ///     .on_result(|backend: Backend, result: &mut Result<String, BoxError>| {
+    ///         if let Ok(receipt) = result {
+    ///             receipt.push_str(backend.as_str());
+    ///         }
+    ///     })
+    ///     .dedicated(relay)
+    ///     .build()?;
+    ///
+    /// layer.handle().pause();
+    /// assert_eq!(layer.layer(relay).oneshot(()).await?, "sent by shared");
+    /// # Ok(()) }
+    /// ```
     pub fn on_result<H2>(self, hook: H2) -> Builder<D, I, C, H2> {
         let Self { settings, dedicated, inspector, classifier, .. } = self;
         Builder { settings, dedicated, inspector, classifier, hook }

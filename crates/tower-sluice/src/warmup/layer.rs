@@ -42,7 +42,25 @@ impl<D> Member<D> {
 /// Moves traffic from the service that it wraps to the dedicated backend `D`, by a plan.
 ///
 /// Its clones, and all the services that it makes, share one warm-up. `I` is what it reads from
-/// requests, `C` the classifier and `H` the hook. See the [module's docs](super) for an example.
+/// requests, `C` the classifier and `H` the hook. The [module's docs](super) have a plan of caps.
+/// This one sends half of the users to a new region, and keeps each user on one side:
+///
+/// ```
+/// use tower::{BoxError, Layer, ServiceExt, service_fn};
+/// use tower_sluice::{WarmupRoutingLayer, warmup::{Plan, Stage}};
+///
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), BoxError> {
+/// let region = |name: &'static str| service_fn(move |_: u64| async move { Ok::<_, BoxError>(name) });
+/// let client = WarmupRoutingLayer::builder()
+///     .plan(Plan::new([Stage::percent(50.0)])?)
+///     .sticky_by(|user: &u64| *user)
+///     .dedicated(region("new"))
+///     .build()?
+///     .layer(region("old"));
+///
+/// assert_eq!(client.clone().oneshot(7).await?, client.oneshot(7).await?);
+/// # Ok(()) }
+/// ```
 #[derive(Clone)]
 pub struct WarmupRoutingLayer<D, I = AnyRequest, C = DefaultClassifier, H = NoHook> {
     pub(super) dedicated: Arc<Mutex<Originals<D>>>,
@@ -52,7 +70,10 @@ pub struct WarmupRoutingLayer<D, I = AnyRequest, C = DefaultClassifier, H = NoHo
     pub(super) hook: H,
 }
 
-debug_fields!(WarmupRoutingLayer < D, I, C, H > {});
+debug_fields!(WarmupRoutingLayer < D, I, C, H > {
+    name: |it| &it.router.root.context.telemetry.identity.name,
+    has_pool: |it| it.router.pool.is_some(),
+});
 
 impl<D, I, C, H> WarmupRoutingLayer<D, I, C, H> {
     /// A handle to watch and steer the warm-up.
@@ -63,7 +84,10 @@ impl<D, I, C, H> WarmupRoutingLayer<D, I, C, H> {
     /// Adds a member to the [pool](super::Builder::pool), and returns its handle. Its plan starts
     /// now, unless the store has progress under its name.
     ///
-    /// It is an error if the layer has no pool or has been shut down, or if the name is taken.
+    /// # Errors
+    ///
+    /// If the layer has no pool or has been shut down, the name is taken, or the name or the
+    /// member's plan is invalid.
     pub fn add_member(&self, member: Member<D>) -> Result<Handle, InvalidSetting> {
         let Router { root, pool, overall, .. } = &*self.router;
         let (Originals::Pool(services), Some(pool)) = (&mut *self.dedicated.lock(), pool) else {
@@ -82,7 +106,11 @@ impl<D, I, C, H> WarmupRoutingLayer<D, I, C, H> {
     /// in flight go on.
     ///
     /// The future gives its unspent quota back to the store, which keeps its progress until
-    /// [`Handle::forget_member`]. If that fails, the member is still out.
+    /// [`Handle::forget_member`].
+    ///
+    /// # Errors
+    ///
+    /// If the store fails. The member is out of the pool all the same.
     pub fn remove_member(
         &self,
         name: &str,

@@ -41,7 +41,10 @@ pub struct WarmupRouting<S, D, I = AnyRequest, C = DefaultClassifier, H = NoHook
     pub(super) shared_error: Option<BoxError>,
 }
 
-debug_fields!(WarmupRouting<S: Debug, D, I, C, H> { inner });
+debug_fields!(WarmupRouting<S: Debug, D, I, C, H> {
+    name: |it| &it.router.root.context.telemetry.identity.name,
+    inner,
+});
 
 impl<S: Clone, D: Clone, I: Clone, C: Clone, H: Clone> Clone for WarmupRouting<S, D, I, C, H> {
     fn clone(&self) -> Self {

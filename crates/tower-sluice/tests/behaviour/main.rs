@@ -27,6 +27,7 @@ mod logs;
 mod observe;
 mod one_record;
 mod permits;
+mod public_api;
 #[cfg(feature = "http")]
 mod quota_headers;
 mod random_limiters;

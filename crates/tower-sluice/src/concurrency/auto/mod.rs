@@ -38,6 +38,7 @@ type Seconds = f64;
 /// evidence, and [`Snapshot::evidence`](super::Snapshot::evidence) shows it. It also honours retry
 /// delays.
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct Auto {
     max_pause: Duration,
     rounds: Rounds,

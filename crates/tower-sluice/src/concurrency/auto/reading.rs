@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use super::Seconds;
-use crate::concurrency::{Evidence, Observation};
+use crate::concurrency::{Evidence, Measurement};
 
 /// Shorter times count as this long. Such delays are mostly scheduling, and not worth a limit.
 pub(super) const MIN_DURATION: Seconds = 0.001;
@@ -111,7 +111,7 @@ impl Reading {
     pub(super) fn evidence_with(&self, other: &Self) -> Option<Evidence> {
         let (fewer, more) =
             if self.in_flight < other.in_flight { (self, other) } else { (other, self) };
-        let observe = |it: &Self| Observation {
+        let observe = |it: &Self| Measurement {
             in_flight: it.in_flight,
             rtt: Duration::from_secs_f64(it.rtt),
         };

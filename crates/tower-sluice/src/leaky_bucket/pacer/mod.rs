@@ -80,6 +80,10 @@ pub struct Pacer {
 impl Pacer {
     /// A pacer whose releases may be late by less than `allowance` without restarting it.
     /// An allowance counts as 4 s at most.
+    ///
+    /// # Errors
+    ///
+    /// If `rates` is empty, or one of them is [invalid](Rate::validate).
     pub fn new(rates: &[Rate], allowance: Duration) -> Result<Self, InvalidSetting> {
         validate_rates(rates).map(|()| Self::unchecked(rates, allowance))
     }

@@ -33,6 +33,10 @@ impl Handle {
     }
 
     /// The keys that are in memory or in the store, sorted.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails, or can't [list keys](Store::list_keys).
     pub async fn keys(&self) -> Result<Vec<String>, StoreError> {
         let mut keys = BTreeSet::new();
         for destination in self.destinations() {
@@ -48,6 +52,10 @@ impl Handle {
     /// The state of a key, if it is in memory or in the store. Nothing is made or written.
     ///
     /// A key that is only in the store has a probability of 0.
+    ///
+    /// # Errors
+    ///
+    /// If the store can't be read.
     pub async fn peek(&self, key: impl Display) -> Result<Option<Snapshot>, StoreError> {
         let (key, mut parts) = (with_key(key, str::to_owned), Vec::new());
         for destination in self.destinations() {
@@ -65,6 +73,10 @@ impl Handle {
     ///
     /// Its next request starts the plan again, with fresh caps. In a fleet, a process that still has
     /// the key in memory writes it back at its next request, so forget it on each.
+    ///
+    /// # Errors
+    ///
+    /// If the store fails, or can't [remove records](Store::remove_record).
     pub async fn forget(&self, key: impl Display) -> Result<bool, StoreError> {
         let (key, mut was_known) = (with_key(key, str::to_owned), false);
         for destination in self.destinations() {
@@ -98,7 +110,11 @@ impl Handle {
     }
 
     /// Drops the stored progress of a member that was removed, with that of its keys. Returns
-    /// whether there was any. It is an error if the member is still in the pool.
+    /// whether there was any.
+    ///
+    /// # Errors
+    ///
+    /// If the member is still in the pool, or the store fails or can't list keys and remove records.
     pub async fn forget_member(&self, name: &str) -> Result<bool, StoreError> {
         if self.member(name).is_some() {
             return Err(StoreError::new(format!("{name:?} is still in the pool; remove it first")));

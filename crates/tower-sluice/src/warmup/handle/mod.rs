@@ -43,7 +43,11 @@ pub struct Handle {
     warmup: Arc<Warmup>,
 }
 
-debug_fields!(Handle {});
+debug_fields!(Handle {
+    name: |it| &it.router.root.context.telemetry.identity.name,
+    member: |it| it.destination.context.membership.as_ref().map(|member| &*member.name),
+    is_for_key: |it| it.is_of_key(),
+});
 
 impl Handle {
     pub(super) fn new(router: Arc<Router>) -> Self {
@@ -74,7 +78,11 @@ impl Handle {
 
     /// Starts `stage` now. What the current windows have sent counts against its caps.
     ///
-    /// Of the keys, it reaches those that are in memory. It is an error if a plan lacks that stage.
+    /// Of the keys, it reaches those that are in memory.
+    ///
+    /// # Errors
+    ///
+    /// If any plan that this handle covers lacks that stage. Nothing is then changed.
     pub fn set_stage(&self, stage: usize) -> Result<(), InvalidSetting> {
         let mut warmups = self.warmups();
         warmups.retain(|warmup| !self.stands_for_pool(warmup));
@@ -105,6 +113,11 @@ impl Handle {
     /// The warm-up goes to the last stage of `plan` that allows no more than its current one, or
     /// else the first; one that has ended stays so. What the current windows have sent still
     /// counts. With a store that processes share, `plan` needs a higher [`Plan::revision`].
+    ///
+    /// # Errors
+    ///
+    /// If `plan` is invalid, or its revision is lower than the current one, or is the same where a
+    /// higher one is needed.
     pub fn replace_plan(&self, plan: Plan) -> Result<(), InvalidSetting> {
         plan.validate()?;
         let current = self.destination.main.with(|state, _| state.plan.clone());
@@ -156,6 +169,10 @@ impl Handle {
     /// Reads the stored progress and writes this process's changes. With no store it does nothing.
     ///
     /// Call it at start-up to see a store's error early, and to have quota for the first request.
+    ///
+    /// # Errors
+    ///
+    /// If the store can't be read or written, or its record can't be used.
     pub async fn sync(&self) -> Result<(), StoreError> {
         let mut syncs: JoinSet<_> = self.stored().into_iter().map(Warmup::sync).collect();
         let mut result = Ok(());
@@ -166,7 +183,11 @@ impl Handle {
     }
 
     /// Stops the whole layer from using the dedicated side, gives unspent quota back to the store,
-    /// and lets go of the store. After an error it can be called again.
+    /// and lets go of the store.
+    ///
+    /// # Errors
+    ///
+    /// As for [`sync`](Self::sync). The dedicated side stays stopped, and this can be called again.
     pub async fn shutdown(&self) -> Result<(), StoreError> {
         let layer = Self::new(self.router.clone());
         layer.stop();
