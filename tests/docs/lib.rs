@@ -19,6 +19,7 @@ pages! {
     fleet: "docs/fleet.md",
     leaky_bucket: "docs/leaky-bucket.md",
     observing: "docs/observing.md",
+    overview: "docs/overview.md",
     permits: "docs/permits.md",
     pools: "docs/pools.md",
     quotas: "docs/quotas.md",
