@@ -30,10 +30,6 @@ debug_fields!(Builder < M, C, H > { name: |it| &it.settings.identity.name });
 
 impl AdaptiveConcurrencyLimitLayer {
     /// Starts a builder. Every setting has a default.
-    ///
-    /// # Errors
-    ///
-    /// If a setting of the builder or of the algorithm is out of its range. The error names it.
     pub fn builder() -> Builder {
         Builder::new()
     }
@@ -182,6 +178,10 @@ impl<M, C, H> Builder<M, C, H> {
     }
 
     /// Checks the settings and makes the layer's state.
+    ///
+    /// # Errors
+    ///
+    /// If a setting of the builder or of the algorithm is out of its range. The error names it.
     pub fn build(self) -> Result<AdaptiveConcurrencyLimitLayer<M, C, H>, InvalidSetting> {
         let Self { settings, mode, classifier, hold } = self;
         let handle = Handle { limiters: settings.build(Given::check)? };

@@ -30,11 +30,6 @@ debug_fields!(Builder < M, C > {
 
 impl LeakyBucketLayer {
     /// Starts a builder. Only the rate is required.
-    ///
-    /// # Errors
-    ///
-    /// If there is no rate, a setting is out of its range or needs queue mode, or the
-    /// [slot source](Self::slot_source) is invalid or doesn't support a setting.
     pub fn builder() -> Builder {
         Builder::new()
     }
@@ -185,6 +180,11 @@ impl<M, C> Builder<M, C> {
     }
 
     /// Checks the settings and makes the layer's state.
+    ///
+    /// # Errors
+    ///
+    /// If there is no rate, a setting is out of its range or needs queue mode, or the
+    /// [slot source](Self::slot_source) is invalid or doesn't support a setting.
     pub fn build(mut self) -> Result<LeakyBucketLayer<M, C>, InvalidSetting> {
         let is_unused = self.settings.own.max_pause.is_some();
         self.settings.warn_if(

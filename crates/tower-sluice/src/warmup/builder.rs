@@ -71,11 +71,6 @@ pub(crate) struct Settings {
 
 impl WarmupRoutingLayer<NoBackend> {
     /// Starts a builder. Only the dedicated backend, or a pool of them, is required.
-    ///
-    /// # Errors
-    ///
-    /// If there is no dedicated backend or pool, a setting or the plan is invalid, or a member
-    /// can't be [added](WarmupRoutingLayer::add_member).
     pub fn builder() -> Builder {
         Builder {
             settings: Settings::default(),
@@ -332,6 +327,11 @@ impl<D, I, C, H> Builder<D, I, C, H> {
     }
 
     /// Checks the settings and makes the layer's state. A new plan starts now.
+    ///
+    /// # Errors
+    ///
+    /// If there is no dedicated backend or pool, a setting or the plan is invalid, or a member
+    /// can't be [added](WarmupRoutingLayer::add_member).
     pub fn build(self) -> Result<WarmupRoutingLayer<D, I, C, H>, InvalidSetting> {
         let Self { settings, dedicated, inspector, classifier, hook } = self;
         let (originals, members) = match dedicated {
