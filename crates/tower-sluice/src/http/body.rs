@@ -142,8 +142,11 @@ enum Custody {
     Own(Slot),
     /// The timer wakes the slot itself, since a stalled body may have no reader to wake.
     Timed {
-        slot: Arc<TimedSlot>,
+        /// Must be dropped before `slot`, so that its waker is not the slot's last owner. Some
+        /// versions of tokio drop that waker under their timer lock, and freeing a slot can set
+        /// the limiter's timer, which takes the same lock.
         _timer: Pin<Box<Sleep>>,
+        slot: Arc<TimedSlot>,
     },
     Over,
 }

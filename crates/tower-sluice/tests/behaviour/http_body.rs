@@ -2,7 +2,8 @@
 
 use std::{
     convert::Infallible,
-    sync::{Arc, Mutex},
+    sync::{Arc, Mutex, mpsc},
+    thread,
     time::Duration,
 };
 
@@ -72,6 +73,31 @@ async fn max_hold_frees_the_slot_of_a_body_that_nobody_reads() {
     let forever = fixed(1).hold(BodyHold::until_end().max_hold(Duration::MAX)).build().unwrap();
     let _body = forever.layer(service_fn(download)).oneshot(()).await;
     assert_eq!(forever.handle().snapshot().in_flight, 1);
+}
+
+/// Only a tokio that drops a timer's waker under its lock, such as 1.49 or 1.52, can deadlock here.
+#[test]
+fn dropping_a_body_before_its_max_hold_lets_a_waiter_go() {
+    let (done, finished) = mpsc::channel();
+    thread::spawn(move || {
+        on_paused_time(async {
+            let hold = BodyHold::until_end().max_hold(MINUTE);
+            let layer = fixed(1).http().hold(hold).build().unwrap();
+            let (client, start) = (layer.layer(service_fn(download)), Instant::now());
+            let unread = client.clone().oneshot(()).await.unwrap();
+            let waiters = [(); 2].map(|()| {
+                let response = client.clone().oneshot(());
+                tokio::spawn(async { response.await.is_ok() })
+            });
+            sleep(SECOND).await;
+            drop(unread);
+            for waiter in waiters {
+                assert!(waiter.await.unwrap());
+            }
+            done.send((start.elapsed(), layer.handle().snapshot().in_flight)).unwrap();
+        })
+    });
+    assert_eq!(finished.recv_timeout(20 * SECOND), Ok((SECOND + ms(3), 0)));
 }
 
 #[tokio::test(start_paused = true)]
