@@ -88,7 +88,22 @@ pub fn word<'de, D: Deserializer<'de>, T: clap::ValueEnum>(
 const TEN_YEARS: Duration = Duration::from_secs(10 * 365 * 86_400);
 
 fn duration(text: &str, least: Duration) -> Option<Duration> {
-    humantime::parse_duration(text).ok().filter(|it| (least..=TEN_YEARS).contains(it))
+    sum_of_terms(text).filter(|it| (least..=TEN_YEARS).contains(it))
+}
+
+/// Adds up terms such as `1h` and `30m`. humantime gets one at a time, as its own sum can panic.
+fn sum_of_terms(text: &str) -> Option<Duration> {
+    let (mut total, mut rest) = (Duration::ZERO, text);
+    loop {
+        let unit = rest.find(char::is_alphabetic).unwrap_or(rest.len());
+        let next = rest[unit..].find(|it: char| it.is_ascii_digit());
+        let (term, after) = rest.split_at(next.map_or(rest.len(), |next| unit + next));
+        total = total.checked_add(humantime::parse_duration(term).ok()?)?;
+        if after.is_empty() {
+            return Some(total);
+        }
+        rest = after;
+    }
 }
 
 fn number(text: &str, least: f64, most: f64) -> Option<f64> {

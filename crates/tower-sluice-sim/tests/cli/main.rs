@@ -173,6 +173,10 @@ fn a_bad_file_is_refused_with_the_line_the_key_and_what_is_allowed() {
         ("[backend]\nwokers = 4", ["line 3", "wokers", "`workers`"]),
         ("[backend]\nworkers = 0", ["line 3", "workers", "from 1 to 1,000,000"]),
         ("[backend]\nlatency = 20", ["line 3", "latency", "with a unit"]),
+        (
+            "[backend]\nlatency = '18446744073709551615s 1000000000ns'",
+            ["line 3", "latency", "10 years"],
+        ),
         ("[backend]\nerrors = nan", ["line 3", "errors", "from 0 to 1"]),
         ("[backend]\n[limit]\nalgorithm = 'bbr'", ["line 4", "algorithm", "gradient2"]),
         ("[backend]\n[limit]\nmax = 5\ninitial = 9", ["line 5", "initial", "to the maximum, 5"]),

@@ -4,6 +4,9 @@
 //! keeps the builder's value, but the algorithm, the controller, the plan and the health settings
 //! are each replaced whole. An unknown key or a bad value is an error that names it.
 //!
+//! A key or value may have 4,096 bytes. There may be 100 labels, 32 rates or caps in a list, and
+//! 10,000 stages.
+//!
 //! ```
 //! use tower_sluice::{LeakyBucketLayer, config::LeakyBucketConfig};
 //!

@@ -9,7 +9,7 @@ use serde::{
 
 use super::{
     read::{Setting, root, table},
-    scalar::{Scalar, words},
+    scalar::{Scalar, percentage, words},
     set,
 };
 use crate::{
@@ -35,12 +35,37 @@ words!(Ending, "all_dedicated or keep_last_cap", {
     "keep_last_cap" => Self::KeepLastCap,
 });
 
+/// A rate with no burst and no unit of its own, since a stage could honour neither.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Cap(Rate);
+
+impl Scalar for Cap {
+    const ALLOWED: &'static str =
+        "a cap such as 350/h or 5 per minute, above 0, with no burst or unit";
+    const MAX_COUNT: usize = <Rate as Scalar>::MAX_COUNT;
+
+    fn parse(text: &str) -> Option<Self> {
+        Rate::parse(text).filter(|it| *it == Rate::new(it.quota(), it.period())).map(Self)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Percent(f64);
+
+impl Scalar for Percent {
+    const ALLOWED: &'static str = "a percentage, such as 5 or 0.5%";
+
+    fn parse(text: &str) -> Option<Self> {
+        percentage(text).or_else(|| f64::parse(text)).map(Self)
+    }
+}
+
 table! {
     struct StageTable {
-        percent: f64,
+        percent: Percent,
         per_hour: u64,
         per_day: u64,
-        caps: Vec<Rate>,
+        caps: Vec<Cap>,
         min_length: Duration,
     }
 }
@@ -50,13 +75,12 @@ fn stage_of(percent: Option<f64>, caps: impl IntoIterator<Item = Rate>) -> Optio
 }
 
 impl Setting for Stage {
-    const ALLOWED: &'static str = "a cap such as 350/h, a share such as 5%, or a table with percent, per_hour, per_day or caps";
+    const ALLOWED: &'static str = "a cap such as 350/h with no burst or unit, a share such as 5%, \
+                                   or a table with percent, per_hour, per_day or caps";
+    const MAX_COUNT: usize = 10_000;
 
     fn from_text(text: &str) -> Option<Self> {
-        match text.strip_suffix('%') {
-            Some(percent) => f64::parse(percent.trim()).map(Self::percent),
-            None => stage_of(None, Rate::parse(text)),
-        }
+        stage_of(percentage(text), Cap::parse(text).map(|cap| cap.0))
     }
 
     fn from_table<'de, A: MapAccess<'de>>(key: &str, table: A) -> Result<Self, A::Error> {
@@ -64,7 +88,8 @@ impl Setting for Stage {
             StageTable::from_table(key, table)?;
         let hourly = per_hour.map(|cap| Rate::new(cap, Duration::from_secs(3_600)));
         let daily = per_day.map(|cap| Rate::new(cap, Duration::from_secs(86_400)));
-        let stage = stage_of(percent, caps.into_iter().flatten().chain(hourly).chain(daily));
+        let caps = caps.into_iter().flatten().map(|cap| cap.0).chain(hourly).chain(daily);
+        let stage = stage_of(percent.map(|it| it.0), caps);
         let stage = stage.ok_or_else(|| {
             Error::custom(format_args!("`{key}` needs percent, per_hour, per_day or caps"))
         })?;

@@ -8,10 +8,19 @@ use serde::de::{
 
 use super::scalar::{Scalar, normalize};
 
+/// The longest key, name or value.
+const MAX_TEXT_BYTES: usize = 4_096;
+/// The most keys in a table of settings. Only a table that accepts extra keys can have so many.
+const MAX_KEYS: usize = 100;
+/// How much of the user's text an error repeats.
+const EXCERPT_CHARS: usize = 60;
+
 /// A value under a key. It is written as a scalar, a list or a table; the other forms are errors.
 pub(super) trait Setting: Sized {
     /// Completes "it must be ...".
     const ALLOWED: &'static str;
+    /// The most of these that one list or table may have.
+    const MAX_COUNT: usize = usize::MAX;
 
     fn from_text(_text: &str) -> Option<Self> {
         None
@@ -35,8 +44,35 @@ fn mismatch<T: Setting, E: Error>(key: &str, found: impl fmt::Display) -> E {
     E::custom(format_args!("`{key}` is {found}, but must be {}", T::ALLOWED))
 }
 
+/// The start of `text`, for an error message.
+fn excerpt(text: &str) -> String {
+    match text.char_indices().nth(EXCERPT_CHARS) {
+        Some((end, _)) => format!("{}...", &text[..end]),
+        None => text.into(),
+    }
+}
+
+fn check_length<E: Error>(what: impl fmt::Display, text: &str) -> Result<(), E> {
+    if text.len() <= MAX_TEXT_BYTES {
+        return Ok(());
+    }
+    let (start, bytes) = (excerpt(text), text.len());
+    Err(E::custom(format_args!(
+        "{what} is {start:?}, of {bytes} bytes, but may have at most {MAX_TEXT_BYTES}"
+    )))
+}
+
+/// Called as entries are read, so that the rest of an oversized list or table is never built.
+fn check_count<E: Error>(what: impl fmt::Display, count: usize, max: usize) -> Result<(), E> {
+    if count <= max {
+        return Ok(());
+    }
+    Err(E::custom(format_args!("{what} has too many entries: it may have at most {max}")))
+}
+
 impl<T: Scalar> Setting for T {
     const ALLOWED: &'static str = T::ALLOWED;
+    const MAX_COUNT: usize = T::MAX_COUNT;
 
     fn from_text(text: &str) -> Option<Self> {
         T::parse(text)
@@ -59,6 +95,7 @@ impl<T: Setting> Setting for Vec<T> {
         let mut items = Vec::new();
         while let Some(item) = list.next_element_seed(Named::new(key))? {
             items.push(item.ok_or_else(|| mismatch::<T, A::Error>(key, "empty"))?);
+            check_count(format_args!("`{key}`"), items.len(), T::MAX_COUNT)?;
         }
         Ok(items)
     }
@@ -67,11 +104,13 @@ impl<T: Setting> Setting for Vec<T> {
 impl<T: Setting> Setting for BTreeMap<String, T> {
     const ALLOWED: &'static str = "a table of names and values";
 
-    fn from_table<'de, A: MapAccess<'de>>(_: &str, mut table: A) -> Result<Self, A::Error> {
+    fn from_table<'de, A: MapAccess<'de>>(key: &str, mut table: A) -> Result<Self, A::Error> {
         let mut map = Self::new();
-        while let Some(key) = table.next_key::<String>()? {
-            let value = table.next_value_seed(Named::new(&key))?;
-            map.extend(value.map(|value| (key, value)));
+        while let Some(name) = table.next_key::<String>()? {
+            check_length(format_args!("a name in `{key}`"), &name)?;
+            let value = table.next_value_seed(Named::new(&excerpt(&name)))?;
+            map.extend(value.map(|value| (name, value)));
+            check_count(format_args!("`{key}`"), map.len(), T::MAX_COUNT)?;
         }
         Ok(map)
     }
@@ -85,13 +124,12 @@ impl<'a, T: Setting> Named<'a, T> {
         Self(key, PhantomData)
     }
 
-    fn text<E: Error>(self, text: impl ToString) -> Result<Option<T>, E> {
-        let text = text.to_string();
-        let value = T::from_text(text.trim());
+    fn text<E: Error>(self, text: &str) -> Result<Option<T>, E> {
         let (key, allowed) = (self.0, T::allowed_as_text());
-        value
-            .map(Some)
-            .ok_or_else(|| E::custom(format_args!("`{key}` is {text:?}, but must be {allowed}")))
+        check_length(format_args!("`{key}`"), text)?;
+        T::from_text(text.trim()).map(Some).ok_or_else(|| {
+            E::custom(format_args!("`{key}` is {:?}, but must be {allowed}", excerpt(text)))
+        })
     }
 }
 
@@ -106,7 +144,7 @@ impl<'de, T: Setting> DeserializeSeed<'de> for Named<'_, T> {
 macro_rules! visit_as_text {
     ($($method:ident: $type:ty),*) => {
         $(fn $method<E: Error>(self, value: $type) -> Result<Option<T>, E> {
-            self.text(value)
+            self.text(&value.to_string())
         })*
     };
 }
@@ -118,7 +156,11 @@ impl<'de, T: Setting> Visitor<'de> for Named<'_, T> {
         write!(f, "`{}` to be {}", self.0, T::ALLOWED)
     }
 
-    visit_as_text!(visit_str: &str, visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64);
+    visit_as_text!(visit_bool: bool, visit_i64: i64, visit_u64: u64, visit_f64: f64);
+
+    fn visit_str<E: Error>(self, text: &str) -> Result<Option<T>, E> {
+        self.text(text)
+    }
 
     fn visit_unit<E: Error>(self) -> Result<Option<T>, E> {
         Ok(None)
@@ -150,14 +192,16 @@ impl<'de> DeserializeSeed<'de> for Key<'_> {
     // The error is made here so that the format can point at the key's own line.
     fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<String, D::Error> {
         let written: String = serde::Deserialize::deserialize(deserializer)?;
+        check_length("a key", &written)?;
         let key = normalize(&written);
         if !self.known.contains(&key.as_str()) && !(self.is_extra)(&key) {
-            return Err(D::Error::unknown_field(&written, self.known));
+            return Err(D::Error::unknown_field(&excerpt(&written), self.known));
         }
         if self.seen.contains(&key) {
-            return Err(D::Error::custom(format_args!("`{key}` is set twice")));
+            return Err(D::Error::custom(format_args!("`{}` is set twice", excerpt(&key))));
         }
         self.seen.push(key.clone());
+        check_count("the table", self.seen.len(), MAX_KEYS)?;
         Ok(key)
     }
 }

@@ -8,6 +8,8 @@ use crate::{Unit, concurrency::Bounds, leaky_bucket::Rate};
 pub(super) trait Scalar: Sized {
     /// Completes "it must be ...".
     const ALLOWED: &'static str;
+    /// The most of these that one list or table may have.
+    const MAX_COUNT: usize = usize::MAX;
 
     /// `text` is trimmed.
     fn parse(text: &str) -> Option<Self>;
@@ -39,6 +41,8 @@ words!(bool, "true or false", { "true" | "yes" | "on" => true, "false" | "no" | 
 
 impl Scalar for String {
     const ALLOWED: &'static str = "text";
+    /// The only table of texts is `labels`, and each metric has a copy of it.
+    const MAX_COUNT: usize = 100;
 
     fn parse(text: &str) -> Option<Self> {
         Some(text.into())
@@ -51,6 +55,11 @@ impl Scalar for f64 {
     fn parse(text: &str) -> Option<Self> {
         text.replace('_', "").parse().ok().filter(|number: &f64| number.is_finite())
     }
+}
+
+/// The number before a percent sign.
+pub(super) fn percentage(text: &str) -> Option<f64> {
+    f64::parse(text.strip_suffix('%')?.trim())
 }
 
 impl Scalar for u64 {
@@ -84,7 +93,22 @@ impl Scalar for Duration {
     const ALLOWED: &'static str = "a duration with a unit, such as 250ms, 5s or 1h 30m";
 
     fn parse(text: &str) -> Option<Self> {
-        humantime::parse_duration(&text.to_lowercase()).ok()
+        sum_of_terms(&text.to_lowercase())
+    }
+}
+
+/// Adds up terms such as `1h` and `30m`. humantime gets one at a time, as its own sum can panic.
+fn sum_of_terms(text: &str) -> Option<Duration> {
+    let (mut total, mut rest) = (Duration::ZERO, text);
+    loop {
+        let unit = rest.find(char::is_alphabetic).unwrap_or(rest.len());
+        let next = rest[unit..].find(|it: char| it.is_ascii_digit());
+        let (term, after) = rest.split_at(next.map_or(rest.len(), |next| unit + next));
+        total = total.checked_add(humantime::parse_duration(term).ok()?)?;
+        if after.is_empty() {
+            return Some(total);
+        }
+        rest = after;
     }
 }
 
@@ -111,6 +135,7 @@ impl Scalar for RangeInclusive<usize> {
 impl Scalar for Rate {
     const ALLOWED: &'static str = "a rate such as 100/s, 5 per minute, 1/250ms, 100/s burst 20 or \
                                    500 requests/min, above 0 and at most 1,000,000,000 a second";
+    const MAX_COUNT: usize = 32;
 
     fn parse(text: &str) -> Option<Self> {
         let text = text.to_lowercase();

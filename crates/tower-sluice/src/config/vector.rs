@@ -28,6 +28,7 @@ use crate::{
 const NO_RATE_LIMIT: u64 = i64::MAX as u64;
 const DEFAULT_PERIOD: Duration = Duration::from_secs(1);
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(60);
+const DEFAULT_MAX_CONCURRENCY: usize = 200;
 
 /// A fixed limit, or `None` for an adaptive one.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -71,8 +72,12 @@ table! {
     /// The `request` block of a [Vector](https://vector.dev) sink, as it is.
     ///
     /// It has `concurrency` (`adaptive`, `none` or a number), `adaptive_concurrency`,
-    /// `rate_limit_num`, `rate_limit_duration_secs` and `timeout_secs`. Any of `decrease_ratio`,
-    /// `ewma_alpha` and `rtt_deviation_scale` selects [`Aimd`](crate::concurrency::Aimd).
+    /// `rate_limit_num`, `rate_limit_duration_secs` and `timeout_secs`. `in_flight_limit` is the old
+    /// name of `concurrency`. Any of `decrease_ratio`, `ewma_alpha` and `rtt_deviation_scale`
+    /// selects [`Aimd`](crate::concurrency::Aimd).
+    ///
+    /// What it leaves out has Vector's general default, such as an adaptive limit of at most 200.
+    /// Some of Vector's sinks have a default rate of their own, which you must write out.
     ///
     /// ```
     /// use tower_sluice::{DefaultClassifier, config::VectorRequestConfig};
@@ -85,6 +90,7 @@ table! {
     /// ```
     pub struct VectorRequestConfig {
         concurrency: Concurrency,
+        in_flight_limit: Concurrency,
         adaptive_concurrency: AdaptiveConcurrency,
         rate_limit_num: u64,
         rate_limit_duration_secs: Seconds,
@@ -94,13 +100,15 @@ table! {
 }
 
 impl VectorRequestConfig {
-    /// The keys that were accepted and have no effect: `retry_*`, `headers`, and
-    /// `adaptive_concurrency` beside a fixed `concurrency`. `build` logs them as a warning.
+    /// The keys that were accepted and have no effect: `retry_*`, `headers`, `in_flight_limit` beside
+    /// `concurrency`, and `adaptive_concurrency` beside a fixed limit. `build` logs them as a warning.
     pub fn not_applied(&self) -> Vec<&str> {
         let is_unused = self.fixed_limit().is_some() && self.adaptive_concurrency.is_some();
+        let is_overruled = self.concurrency.is_some() && self.in_flight_limit.is_some();
         self.ignored
             .iter()
             .map(String::as_str)
+            .chain(is_overruled.then_some("in_flight_limit"))
             .chain(is_unused.then_some("adaptive_concurrency"))
             .collect()
     }
@@ -113,10 +121,12 @@ impl VectorRequestConfig {
     ) -> Result<VectorLayer<C>, InvalidSetting> {
         let adaptive = self.adaptive_concurrency.clone().filter(|_| self.fixed_limit().is_none());
         let adaptive = adaptive.unwrap_or_default();
+        let default_max = DEFAULT_MAX_CONCURRENCY.max(adaptive.initial_concurrency.unwrap_or(1));
+        let default_max = self.fixed_limit().is_none().then_some(default_max);
         let config = AdaptiveConcurrencyLimitConfig {
             concurrency: self.fixed_limit(),
             initial_concurrency: adaptive.initial_concurrency,
-            max_concurrency_limit: adaptive.max_concurrency_limit,
+            max_concurrency_limit: adaptive.max_concurrency_limit.or(default_max),
             decrease_ratio: adaptive.decrease_ratio,
             ewma_alpha: adaptive.ewma_alpha,
             rtt_deviation_scale: adaptive.rtt_deviation_scale,
@@ -144,7 +154,7 @@ impl VectorRequestConfig {
     }
 
     fn fixed_limit(&self) -> Option<usize> {
-        self.concurrency?.0
+        self.concurrency.or(self.in_flight_limit)?.0
     }
 }
 

@@ -7,6 +7,7 @@ use serde::de::MapAccess;
 use super::{
     apply_common,
     read::{Setting, table},
+    scalar::{Scalar, normalize, percentage},
     set,
 };
 use crate::{
@@ -69,16 +70,42 @@ impl Setting for Controller {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Share(f64);
+
+impl Scalar for Share {
+    const ALLOWED: &'static str = "a share, such as 0.05 or 5%";
+
+    fn parse(text: &str) -> Option<Self> {
+        percentage(text).map(|percent| percent / 100.0).or_else(|| f64::parse(text)).map(Self)
+    }
+}
+
+/// How many times worse dedicated may be. Infinity turns the check off.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Ratio(f64);
+
+impl Scalar for Ratio {
+    const ALLOWED: &'static str = "a number above 1, such as 1.25, or inf for no check";
+
+    fn parse(text: &str) -> Option<Self> {
+        match normalize(text).as_str() {
+            "inf" | "infinity" => Some(Self(f64::INFINITY)),
+            _ => f64::parse(text).map(Self),
+        }
+    }
+}
+
 table! {
     struct HealthTable {
-        max_failure_share: f64,
-        max_bounce_share: f64,
-        max_complaint_share: f64,
+        max_failure_share: Share,
+        max_bounce_share: Share,
+        max_complaint_share: Share,
         rest: Duration,
         step_back_after: Duration,
         judge_against_shared: bool,
-        max_failure_ratio: f64,
-        max_latency_ratio: f64,
+        max_failure_ratio: Ratio,
+        max_latency_ratio: Ratio,
         roll_back_after: u32,
         watch_after_end: bool,
     }
@@ -89,13 +116,16 @@ impl Setting for Health {
 
     fn from_table<'de, A: MapAccess<'de>>(key: &str, table: A) -> Result<Self, A::Error> {
         let table = HealthTable::from_table(key, table)?;
-        let mut health = set(Self::default(), table.max_failure_share, Self::max_failure_share);
-        health = set(health, table.max_bounce_share, Self::max_bounce_share);
-        health = set(health, table.max_complaint_share, Self::max_complaint_share);
+        let mut health = set(Self::default(), table.max_failure_share, |health, it| {
+            health.max_failure_share(it.0)
+        });
+        health = set(health, table.max_bounce_share, |health, it| health.max_bounce_share(it.0));
+        health =
+            set(health, table.max_complaint_share, |health, it| health.max_complaint_share(it.0));
         health = set(health, table.rest, Self::rest);
         health = set(health, table.judge_against_shared, Self::judge_against_shared);
-        health = set(health, table.max_failure_ratio, Self::max_failure_ratio);
-        health = set(health, table.max_latency_ratio, Self::max_latency_ratio);
+        health = set(health, table.max_failure_ratio, |health, it| health.max_failure_ratio(it.0));
+        health = set(health, table.max_latency_ratio, |health, it| health.max_latency_ratio(it.0));
         health = set(health, table.roll_back_after, Self::roll_back_after);
         health = set(health, table.watch_after_end, Self::watch_after_end);
         Ok(set(health, table.step_back_after, Self::step_back_after))
@@ -113,6 +143,9 @@ impl<D, I, C, H> Builder<D, I, C, H> {
             format_args!("set"),
             "left out with the classic controller",
         )?;
+        let length = config.overall_cap.as_ref().and_then(|caps| caps.min_length);
+        let allowed = "left out, as the overall cap never ends";
+        require(length.is_none(), "overall_cap.min_length", format_args!("set"), allowed)?;
         self = set(
             self,
             config.classic.clone().or(config.max_catch_up.map(Controller::paced)),

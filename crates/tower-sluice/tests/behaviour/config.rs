@@ -109,6 +109,76 @@ fn an_unknown_key_or_a_bad_value_is_an_error_that_names_it() {
 }
 
 #[test]
+fn a_duration_too_long_to_hold_is_an_error() {
+    for text in [
+        "18446744073709551615s 1000000000ns",
+        "18446744073709551615s500ms500ms",
+        "0.5s 18446744073709551615.5s",
+        "307445734561825860m 15s 1000ms",
+    ] {
+        assert_refused::<LeakyBucketConfig>(&format!("max_wait = '{text}'"), &["`max_wait`"]);
+        assert_refused::<LeakyBucketConfig>(&format!("rate = '1/{text}'"), &["`rate`"]);
+        assert_refused::<VectorRequestConfig>(&format!("timeout_secs = '{text}'"), &["seconds"]);
+    }
+    for (text, expected) in [
+        ("18446744073709551615s 999999999ns", Duration::MAX),
+        ("1 min1.5s 500 ms", 62 * SECOND),
+        ("500\u{b5}s500us", ms(1)),
+    ] {
+        let config: LeakyBucketConfig = read(&format!("max_wait = '{text}'"));
+        assert_eq!(config.max_wait, Some(expected));
+    }
+}
+
+/// `count` items with commas between them. Each `#` in `item` is its number, from 1.
+fn repeated(item: &str, count: usize) -> String {
+    let items: Vec<_> = (1..=count).map(|index| item.replace('#', &index.to_string())).collect();
+    items.join(", ")
+}
+
+#[test]
+fn lists_and_tables_load_up_to_their_limits_and_no_further() {
+    #[track_caller]
+    fn check<T: DeserializeOwned + PartialEq + std::fmt::Debug>(
+        (key, max): (&str, usize),
+        template: &str,
+        item: &str,
+    ) {
+        read::<T>(&template.replace('@', &repeated(item, max)));
+        let text = template.replace('@', &repeated(item, max + 1));
+        assert_refused::<T>(&text, &[key, &format!("at most {max}")]);
+    }
+    check::<LeakyBucketConfig>(("`labels`", 100), "labels = { @ }", "a# = 'b'");
+    check::<LeakyBucketConfig>(("`rates`", 32), "rates = [@]", "'5/#s'");
+    check::<LeakyBucketConfig>(("`host`", 32), "key_rates.host = [@]", "'5/#s'");
+    check::<Plan>(("`stages`", 10_000), "stages = [@]", "'#/h'");
+    let exponential = "exponential = { first = { caps = [@] }, factor = 1, stages = 10 }";
+    check::<Plan>(("`caps`", 32), exponential, "'5/#s'");
+
+    let retries = repeated("retry_# = 1", 101).replace(',', "\n");
+    assert_refused::<VectorRequestConfig>(&retries, &["at most 100"]);
+    let keys = format!("key_rates = {{ {} }}", repeated("host# = '5/s'", 1_000));
+    assert_eq!(read::<LeakyBucketConfig>(&keys).key_rates.unwrap().len(), 1_000);
+}
+
+#[test]
+fn an_error_repeats_only_the_start_of_a_long_text() {
+    for length in [1_000, 100_000] {
+        let long = "\u{e9}".repeat(length);
+        for template in ["max_wait = '@'", "'@' = 1", "tenant_weights.'@' = 'x'", "labels = '@'"] {
+            // serde_yaml_ng starts its message with the path of keys, so it is left out.
+            let [toml, _, json] = read_each::<LeakyBucketConfig>(&template.replace('@', &long));
+            for message in [toml.unwrap_err(), json.unwrap_err()] {
+                assert!(message.len() < 600 && message.contains("\u{e9}..."), "{template}");
+            }
+        }
+    }
+    let name = |bytes| format!("name = '{}'", "n".repeat(bytes));
+    assert_eq!(read::<LeakyBucketConfig>(&name(4_096)).name.unwrap().len(), 4_096);
+    assert_refused::<LeakyBucketConfig>(&name(4_097), &["`name`", "4097 bytes", "at most 4096"]);
+}
+
+#[test]
 fn settings_that_contradict_each_other_or_the_mode_are_errors() {
     let limit = |text| {
         AdaptiveConcurrencyLimitLayer::builder()
@@ -179,6 +249,35 @@ fn rollouts_load() {
 }
 
 #[test]
+fn shares_may_be_percentages_and_ratios_infinite() {
+    let plan = Plan::new([Stage::percent(2.5)]).unwrap();
+    assert_eq!(read::<Plan>("stages = [{ percent = '2.5 %' }]"), plan);
+    let health = Health::default().max_bounce_share(0.02).max_latency_ratio(f64::INFINITY);
+    let config: WarmupRoutingConfig =
+        read("health = { max_bounce_share = '2%', max_latency_ratio = 'Infinity' }");
+    assert_eq!(config.health, Some(health));
+    let toml = toml::from_str("health = { max_bounce_share = 0.02, max_latency_ratio = inf }");
+    assert_eq!(toml, Ok(config.clone()));
+    let yaml = "health: { max_bounce_share: 2%, max_latency_ratio: .inf }";
+    assert_eq!(serde_yaml_ng::from_str::<WarmupRoutingConfig>(yaml).unwrap(), config);
+}
+
+#[test]
+fn what_a_cap_cannot_honour_is_an_error() {
+    for cap in ["350/h burst 20", "350 requests/h", "8000 output/min"] {
+        for template in
+            ["plan.stages = ['@']", "plan.stages = [{ caps = '@' }]", "overall_cap = '@'"]
+        {
+            let text = template.replace('@', cap);
+            assert_refused::<WarmupRoutingConfig>(&text, &[cap, "no burst or unit"]);
+        }
+    }
+    let config = read("overall_cap = { per_day = 900, min_length = '2d' }");
+    let error = WarmupRoutingLayer::builder().config(&config).unwrap_err();
+    assert_eq!(error.setting(), "overall_cap.min_length");
+}
+
+#[test]
 fn plans_load() {
     assert_eq!(read::<WarmupRoutingConfig>("plan = 'SendGrid'").plan, Some(Plan::sendgrid()));
     assert_eq!(read::<Plan>("preset = 'sendgrid'\nstart_at = 3"), Plan::sendgrid().start_at(3));
@@ -227,8 +326,13 @@ async fn a_vector_request_block_gives_a_stack_that_drops_nothing() {
 #[tokio::test(start_paused = true)]
 async fn a_vector_request_block_chooses_the_algorithm() {
     for (text, limit) in [
-        ("", 1_000),
-        ("concurrency = 'Adaptive'\nrate_limit_num = 9223372036854775807", 1_000),
+        ("", 200),
+        ("concurrency = 'Adaptive'\nrate_limit_num = 9223372036854775807", 200),
+        ("adaptive_concurrency.initial_concurrency = 300", 300),
+        ("concurrency = 500", 500),
+        ("in_flight_limit = 5", 5),
+        ("in_flight_limit = 'adaptive'", 200),
+        ("in_flight_limit = 5\nconcurrency = 7", 7),
         ("concurrency = 'none'", 1),
         ("adaptive_concurrency.max_concurrency_limit = 500", 500),
         ("adaptive_concurrency = { initial_concurrency = 190, ewma_alpha = '0.7' }", 200),
@@ -242,6 +346,9 @@ async fn a_vector_request_block_chooses_the_algorithm() {
             "{text}"
         );
     }
+    assert!(read::<VectorRequestConfig>("in_flight_limit = 5").not_applied().is_empty());
+    let both: VectorRequestConfig = read("in_flight_limit = 5\nconcurrency = 7");
+    assert_eq!(both.not_applied(), ["in_flight_limit"]);
     let zero = read::<VectorRequestConfig>("rate_limit_num = 0")
         .build("sink", DefaultClassifier::default());
     assert_eq!(zero.unwrap_err().setting(), "rate_limit_num");
