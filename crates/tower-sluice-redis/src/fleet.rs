@@ -134,6 +134,10 @@ impl Builder {
     /// Checks the settings. It doesn't connect, and works outside a runtime.
     ///
     /// For TLS it makes *ring* the process's rustls provider, unless you have installed one before.
+    ///
+    /// # Errors
+    ///
+    /// A URL, the prefix or the timeout is invalid. The error never shows a URL.
     pub fn build(self) -> Result<Fleet, InvalidSetting> {
         if self.prefix.is_empty() {
             return Err(InvalidSetting::new("prefix", self.prefix, "at least one character long"));

@@ -25,7 +25,8 @@
 //! Redis is down, warm-up traffic goes to shared, and a bucket refuses or falls to a rate of your
 //! choice.
 //!
-//! The default feature `tls` adds `rediss://`, on rustls.
+//! The default feature `tls` adds `rediss://`, on rustls. The feature `metrics-024` also sends the
+//! fleet's and the layers' metrics to `metrics` 0.24.
 
 mod bucket;
 mod connection;

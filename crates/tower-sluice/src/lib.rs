@@ -60,7 +60,8 @@
 //! | `reqwest-middleware` | `reqwest`, and the limiters and stacks as middleware, for `ClientBuilder::with` |
 //! | `grpc` | `hyper`, and `.grpc()` and `.grpc_server()` on the builders, for tonic |
 //! | `retry` | A policy for tower's `Retry` |
-//! | `serde` | Config structs for the builders, plans from files, and Vector's `request` block |
+//! | `metrics-024` | Metrics also reach a recorder on `metrics` 0.24 |
+//! | `serde` | Config structs for the builders, plans from files, snapshots that serialize, and Vector's `request` block |
 //! | `file-store` | `serde`, and a file that keeps a warm-up's progress across restarts |
 //!
 //! A feature that another crate turns on can only sharpen verdicts: the errors of a client are
@@ -71,7 +72,8 @@
 //! A program that works with one release works with every later one: that covers types, features,
 //! config keys, metric names and stored warm-up state. Items hidden from these docs, and the text
 //! of errors and logs, are not covered. Each feature stays with the version of the crate that it
-//! names (axum 0.8, hyper 1, reqwest 0.13, reqwest-middleware 0.5, tonic 0.14), and metrics go to `metrics` 0.25.
+//! names (axum 0.8, hyper 1, reqwest 0.13, reqwest-middleware 0.5, tonic 0.14), and metrics go to `metrics` 0.25,
+//! and with `metrics-024` also to 0.24.
 
 #![cfg_attr(docsrs, feature(doc_cfg))]
 

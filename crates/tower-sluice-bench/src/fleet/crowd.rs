@@ -74,7 +74,7 @@ pub async fn run() -> Result<(), BoxError> {
         let kind = format!("{shared:?}").to_lowercase();
         let part = async |_| {
             let mut command = Command::new(std::env::current_exe()?);
-            command.args(["fleet", "crowd-part", &url, &kind]);
+            command.args(["fleet", "crowd-process", &url, &kind]);
             command.args([rate.to_string(), demand.to_string(), start.to_string()]);
             let output = command.stderr(Stdio::inherit()).kill_on_drop(true).output().await?;
             Ok::<u64, BoxError>(str::from_utf8(&output.stdout)?.trim().parse()?)

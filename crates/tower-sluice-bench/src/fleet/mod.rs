@@ -19,7 +19,7 @@ pub enum Part {
     Crowd,
     /// One of those processes.
     #[command(hide = true)]
-    CrowdPart(crowd::Job),
+    CrowdProcess(crowd::Job),
 }
 
 #[tokio::main]
@@ -27,7 +27,7 @@ pub async fn run(part: &Part) -> Result<(), BoxError> {
     match part {
         Part::Grid(options) => grid::run(options).await,
         Part::Crowd => crowd::run().await,
-        Part::CrowdPart(job) => crowd::run_part(job).await,
+        Part::CrowdProcess(job) => crowd::run_part(job).await,
     }
 }
 

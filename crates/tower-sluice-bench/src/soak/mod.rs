@@ -40,6 +40,8 @@ pub struct Options {
 }
 
 fn parse_length(text: &str) -> Result<Duration, BoxError> {
+    // humantime can panic on a number that is near the largest.
+    ensure(text.len() <= 20, "it must be from 1s to 24h")?;
     let length = humantime::parse_duration(text)?;
     ensure((1..=86_400).contains(&length.as_secs()), "it must be from 1s to 24h").map(|()| length)
 }

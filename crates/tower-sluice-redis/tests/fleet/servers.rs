@@ -92,6 +92,22 @@ async fn a_full_server_keeps_its_connection_and_a_demoted_one_loses_it() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn a_volatile_eviction_policy_costs_a_bucket_its_timeline_and_a_warm_up_nothing() {
+    let redis = Redis::start_with(args("--maxmemory-policy volatile-lru".into())).await;
+    let (bucket, warmup) =
+        (bucket(&redis.fleet(), "api"), Local::new(eager(&redis.fleet(), daily())));
+    eventually("it leased", async || bucket.acquire().await.is_ok()).await;
+    warmup.synced().await;
+    redis.command::<()>("CONFIG SET maxmemory 1");
+    let is_evicted =
+        async || redis.command::<Vec<String>>("KEYS *") == ["sluice:v1:warmup:default"];
+    eventually("only the bucket was evicted", is_evicted).await;
+    redis.command::<()>("CONFIG SET maxmemory 0");
+    eventually("it leased again", async || bucket.acquire().await.is_ok()).await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn the_documented_commands_are_enough_and_a_missing_one_is_an_error() {
     let redis = Redis::start().await;
     let page = include_str!("../../../../docs/fleet.md");

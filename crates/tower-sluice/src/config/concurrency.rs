@@ -149,6 +149,10 @@ impl AdaptiveConcurrencyLimitConfig {
 impl<M, C, H> Builder<M, C, H> {
     /// Applies what `config` sets. For its `capacity` and `max_wait`, call
     /// [`queue`](Self::queue) first: the way to wait is part of the layer's type.
+    ///
+    /// # Errors
+    ///
+    /// Two of its settings don't go together, or one doesn't fit this builder. `build()` checks the rest.
     pub fn config(
         mut self,
         config: &AdaptiveConcurrencyLimitConfig,

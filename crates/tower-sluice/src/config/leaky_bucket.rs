@@ -82,6 +82,10 @@ impl LeakyBucketConfig {
 
 impl<M, C> Builder<M, C> {
     /// Applies what `config` sets. If it has any rate, its rates replace the builder's.
+    ///
+    /// # Errors
+    ///
+    /// Two of its settings don't go together, or one doesn't fit this builder. `build()` checks the rest.
     pub fn config(mut self, config: &LeakyBucketConfig) -> Result<Self, InvalidSetting> {
         config.apply_to(&mut self.settings);
         Ok(self)

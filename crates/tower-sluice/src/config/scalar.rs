@@ -2,7 +2,13 @@
 
 use std::{ops::RangeInclusive, time::Duration};
 
-use crate::{Unit, concurrency::Bounds, leaky_bucket::Rate};
+use crate::{
+    concurrency::Bounds,
+    leaky_bucket::{
+        Rate,
+        rate_text::{self, parse_duration},
+    },
+};
 
 /// A value that is written as one word, number or phrase.
 pub(super) trait Scalar: Sized {
@@ -93,31 +99,9 @@ impl Scalar for Duration {
     const ALLOWED: &'static str = "a duration with a unit, such as 250ms, 5s or 1h 30m";
 
     fn parse(text: &str) -> Option<Self> {
-        sum_of_terms(&text.to_lowercase())
+        parse_duration(&text.to_lowercase())
     }
 }
-
-/// Adds up terms such as `1h` and `30m`. humantime gets one at a time, as its own sum can panic.
-fn sum_of_terms(text: &str) -> Option<Duration> {
-    let (mut total, mut rest) = (Duration::ZERO, text);
-    loop {
-        let unit = rest.find(char::is_alphabetic).unwrap_or(rest.len());
-        let next = rest[unit..].find(|it: char| it.is_ascii_digit());
-        let (term, after) = rest.split_at(next.map_or(rest.len(), |next| unit + next));
-        total = total.checked_add(humantime::parse_duration(term).ok()?)?;
-        if after.is_empty() {
-            return Some(total);
-        }
-        rest = after;
-    }
-}
-
-words!(Unit, "requests, tokens, input or output", {
-    "requests" | "request" | "req" => Self::Requests,
-    "tokens" | "units" => Self::Cost,
-    "input" | "input_tokens" => Self::Input,
-    "output" | "output_tokens" => Self::Output,
-});
 
 impl Scalar for RangeInclusive<usize> {
     const ALLOWED: &'static str =
@@ -133,33 +117,10 @@ impl Scalar for RangeInclusive<usize> {
 }
 
 impl Scalar for Rate {
-    const ALLOWED: &'static str = "a rate such as 100/s, 5 per minute, 1/250ms, 100/s burst 20 or \
-                                   500 requests/min, above 0 and at most 1,000,000,000 a second";
+    const ALLOWED: &'static str = rate_text::ALLOWED;
     const MAX_COUNT: usize = 32;
 
     fn parse(text: &str) -> Option<Self> {
-        let text = text.to_lowercase();
-        let (text, burst) = match text.split_once("burst") {
-            Some((rate, burst)) => {
-                let burst = u64::parse(burst.trim_start_matches([':', '=', ' ']))?;
-                (rate.trim_end_matches([',', ' ']), Some(burst))
-            }
-            None => (text.as_str(), None),
-        };
-        let (quota, period) = text.split_once('/').or_else(|| text.split_once(" per "))?;
-        let (quota, unit) = match quota.trim().split_once(' ') {
-            Some((quota, unit)) => (quota, Unit::parse(unit)?),
-            None => (quota.trim(), Unit::Cost),
-        };
-        let period = period.trim();
-        let period = Duration::parse(period).or_else(|| Duration::parse(&format!("1{period}")))?;
-        // 0.5/s is 5 per 10 s.
-        let rate = [1, 10, 100, 1_000, 10_000].into_iter().find_map(|scale: u32| {
-            let quota =
-                u64::parse(quota).or_else(|| u64::parse(&format!("{quota}e{}", scale.ilog10())))?;
-            Some(Self::new(quota, period.checked_mul(scale)?))
-        })?;
-        let rate = burst.map_or(rate, |burst| rate.with_burst(burst)).counting(unit);
-        rate.validate().is_ok().then_some(rate)
+        text.parse().ok()
     }
 }

@@ -134,6 +134,10 @@ impl Setting for Health {
 
 impl<D, I, C, H> Builder<D, I, C, H> {
     /// Applies what `config` sets.
+    ///
+    /// # Errors
+    ///
+    /// Two of its settings don't go together, or one doesn't fit this builder. `build()` checks the rest.
     pub fn config(mut self, config: &WarmupRoutingConfig) -> Result<Self, InvalidSetting> {
         apply_common!(self.settings, config);
         let agree = config.classic.is_none() || config.max_catch_up.is_none();

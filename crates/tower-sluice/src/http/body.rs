@@ -41,6 +41,7 @@ use crate::{
 /// # Ok::<(), tower_sluice::InvalidSetting>(())
 /// ```
 #[derive(Clone, Debug)]
+#[must_use]
 pub struct BodyHold {
     max_hold: Option<Duration>,
 }

@@ -39,7 +39,7 @@ mod meter;
 mod pacer;
 mod policy;
 mod rate;
-mod rate_text;
+pub(crate) mod rate_text;
 mod receipt;
 mod schedule;
 mod service;

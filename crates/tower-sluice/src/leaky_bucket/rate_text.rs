@@ -5,7 +5,7 @@ use std::{fmt, str::FromStr, time::Duration};
 use super::Rate;
 use crate::{InvalidSetting, cost::Unit};
 
-const ALLOWED: &str = "a rate such as 100/s, 5 per minute, 1/250ms, 100/s burst 20 or \
+pub(crate) const ALLOWED: &str = "a rate such as 100/s, 5 per minute, 1/250ms, 100/s burst 20 or \
                        500 requests/min, above 0 and at most 1,000,000,000 a second";
 
 /// The units that a period is printed in, longest first.
@@ -92,14 +92,16 @@ fn parse_whole(text: &str) -> Option<u64> {
 }
 
 /// Reads terms such as `1h 30m`. They are added here, because humantime's own sum can panic.
-fn parse_duration(mut text: &str) -> Option<Duration> {
+pub(crate) fn parse_duration(mut text: &str) -> Option<Duration> {
     let mut sum = Duration::ZERO;
-    while !text.is_empty() {
-        let unit_start = text.find(char::is_alphabetic)?;
+    loop {
+        let unit_start = text.find(char::is_alphabetic).unwrap_or(text.len());
         let next_number = text[unit_start..].find(|it: char| it.is_ascii_digit());
         let (term, rest) = text.split_at(next_number.map_or(text.len(), |at| unit_start + at));
         sum = sum.checked_add(humantime::parse_duration(term).ok()?)?;
+        if rest.is_empty() {
+            return Some(sum);
+        }
         text = rest;
     }
-    Some(sum)
 }

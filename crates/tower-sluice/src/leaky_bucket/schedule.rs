@@ -29,7 +29,7 @@ impl Correction {
 
 /// Says when requests may leave. Its methods run under the bucket's lock, and must not block.
 ///
-/// The bucket calls [`next_slot_for`](Self::next_slot_for), [`charge_for`](Self::charge_for) and
+/// The bucket calls [`next_slot_for_cost`](Self::next_slot_for_cost), [`charge_cost`](Self::charge_cost) and
 /// [`correct`](Self::correct). By default these pass on to the simpler methods, which are all that
 /// an even rate needs. For more, see [`Feature`](super::source::Feature).
 pub trait Schedule: Send {
@@ -43,12 +43,12 @@ pub trait Schedule: Send {
     fn settle(&mut self, now: Duration, estimated: u64, actual: u64);
 
     /// [`next_slot`](Self::next_slot), for a schedule to which the request's own cost matters.
-    fn next_slot_for(&mut self, now: Duration, ahead: Demand, _cost: Cost) -> NextSlot {
+    fn next_slot_for_cost(&mut self, now: Duration, ahead: Demand, _cost: Cost) -> NextSlot {
         self.next_slot(now, ahead)
     }
 
     /// [`charge`](Self::charge), with both parts of the cost.
-    fn charge_for(&mut self, now: Duration, cost: Cost) {
+    fn charge_cost(&mut self, now: Duration, cost: Cost) {
         self.charge(now, cost.total());
     }
 

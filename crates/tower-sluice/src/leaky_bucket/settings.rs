@@ -76,7 +76,7 @@ impl Settings {
                 rate.burst() > 1 && self.rates.len() > 1,
             )?;
             self.require_support(Feature::StrictWindows, rate.is_strict())?;
-            self.require_support(Feature::SeveralCosts, has_parts)?;
+            self.require_support(Feature::InputAndOutput, has_parts)?;
         }
         let allowance = self.allowance;
         require(allowance <= Duration::from_secs(1), "allowance", allowance, "at most 1 s")?;
@@ -97,7 +97,7 @@ impl Settings {
             Feature::Burst => ("burst", "bursts"),
             Feature::BurstWithSeveralRates => ("burst", "bursts beside other rates"),
             Feature::StrictWindows => ("strict_windows", "strict windows"),
-            Feature::SeveralCosts => ("rate", "rates of input or output"),
+            Feature::InputAndOutput => ("rate", "rates of input or output"),
             Feature::RatesPerKey => ("rates_for", "rates per key"),
         };
         let valid = !is_used || self.source.as_ref().is_none_or(|source| source.supports(feature));

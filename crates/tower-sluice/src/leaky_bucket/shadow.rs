@@ -29,7 +29,7 @@ impl Shadow {
         while self.departures.front().is_some_and(|&time| time <= now) {
             self.departures.pop_front();
         }
-        let slot = self.pacer.next_slot_for(now, Demand::NONE, request.cost);
+        let slot = self.pacer.next_slot_for_cost(now, Demand::NONE, request.cost);
         // The latest request to leave keeps its place until its slot ends.
         let forecast = Forecast::new(now, slot, self.departures.len() + 1, request, rules);
         self.has_charged = match forecast {
@@ -41,7 +41,7 @@ impl Shadow {
         };
         if self.has_charged {
             self.departures.extend(slot.time());
-            self.pacer.charge_for(slot.time().unwrap_or(now), request.cost);
+            self.pacer.charge_cost(slot.time().unwrap_or(now), request.cost);
         }
         self.observation.count(forecast);
         forecast

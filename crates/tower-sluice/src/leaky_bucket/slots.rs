@@ -36,9 +36,9 @@ impl Slots {
     #[inline(always)]
     pub(super) fn next_slot(&mut self, now: Duration, ahead: Demand, cost: Cost) -> NextSlot {
         if let Self::Own(pacer) = self {
-            return pacer.next_slot_for(now, ahead, cost);
+            return pacer.next_slot_for_cost(now, ahead, cost);
         }
-        match self.schedule().next_slot_for(now, ahead, cost) {
+        match self.schedule().next_slot_for_cost(now, ahead, cost) {
             // A source that names a time in the past must not make the timer spin.
             NextSlot::At(time) => NextSlot::at(time, now),
             slot => slot,
@@ -48,8 +48,8 @@ impl Slots {
     #[inline(always)]
     pub(super) fn charge(&mut self, now: Duration, cost: Cost) -> Account {
         match self {
-            Self::Own(pacer) => pacer.charge_for(now, cost),
-            Self::Sourced { schedule, .. } => schedule.charge_for(now, cost),
+            Self::Own(pacer) => pacer.charge_cost(now, cost),
+            Self::Sourced { schedule, .. } => schedule.charge_cost(now, cost),
             Self::Observed(both) if both.0.has_charged => return Account::Shadow,
             Self::Observed(_) => return Account::None,
         }

@@ -42,7 +42,7 @@ pub enum Feature {
     /// Rates that are [strict](Rate::is_strict).
     StrictWindows,
     /// Rates that count [input](Rate::input) or [output](Rate::output).
-    SeveralCosts,
+    InputAndOutput,
     /// Keys whose rates differ.
     RatesPerKey,
 }

@@ -94,7 +94,7 @@ async fn neither_a_refund_nor_a_higher_rate_ends_a_pause() {
 async fn one_key_that_queues_fifty_thousand_does_not_delay_another() {
     let (layer, start) = (bucket(10).max_wait(DAY).key(itself).build().unwrap(), Instant::now());
     let client = layer.layer(Backend::instant());
-    let _flood = spawn_all(&client, [0; 50_001]);
+    let _flood = spawn_all(&client, vec![0; 50_001]);
     send_all(&client, [1]).await;
     assert_eq!(start.elapsed(), Duration::ZERO);
     assert_eq!(layer.handle().snapshot_for(0).unwrap().waiting, 50_000);

@@ -133,11 +133,11 @@ fn most_alike(new: &[Lane], old: &[Lane]) -> Option<((u128, u128), usize, usize)
 
 impl Schedule for Pacer {
     fn next_slot(&mut self, now: Duration, ahead: Demand) -> NextSlot {
-        self.next_slot_for(now, ahead, Cost::ONE)
+        self.next_slot_for_cost(now, ahead, Cost::ONE)
     }
 
     #[inline(always)]
-    fn next_slot_for(&mut self, now: Duration, ahead: Demand, cost: Cost) -> NextSlot {
+    fn next_slot_for_cost(&mut self, now: Duration, ahead: Demand, cost: Cost) -> NextSlot {
         let at = self.at(now);
         let due = match &self.lanes {
             Lanes::Even(pace) => {
@@ -153,11 +153,11 @@ impl Schedule for Pacer {
     }
 
     fn charge(&mut self, now: Duration, cost: u64) {
-        self.charge_for(now, cost.into());
+        self.charge_cost(now, cost.into());
     }
 
     #[inline(always)]
-    fn charge_for(&mut self, now: Duration, cost: Cost) {
+    fn charge_cost(&mut self, now: Duration, cost: Cost) {
         let at = self.at(now);
         match &mut self.lanes {
             Lanes::Even(pace) => {

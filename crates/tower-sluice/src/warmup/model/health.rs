@@ -39,6 +39,7 @@ pub enum Signal {
 /// let for_a_rollout = Health::default().judge_against_shared(true).roll_back_after(3);
 /// ```
 #[derive(Clone, Debug, PartialEq)]
+#[must_use]
 pub struct Health {
     pub(super) max_failure_share: f64,
     max_bounce_share: f64,

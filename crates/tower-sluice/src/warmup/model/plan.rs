@@ -56,6 +56,7 @@ pub enum Ending {
 /// # Ok::<(), tower_sluice::InvalidSetting>(())
 /// ```
 #[derive(Clone, Debug, PartialEq)]
+#[must_use]
 pub struct Plan {
     stages: Arc<[Stage]>,
     pub(crate) min_stage_length: Duration,
@@ -71,6 +72,10 @@ pub struct Plan {
 
 impl Plan {
     /// A plan of 1 to 10,000 stages.
+    ///
+    /// # Errors
+    ///
+    /// There are too few or too many stages, or a cap or a share is out of range.
     pub fn new(stages: impl IntoIterator<Item = Stage>) -> Result<Self, InvalidSetting> {
         let plan = Self::unchecked(stages.into_iter().take(MAX_STAGES + 1));
         check_count(plan.stages.len())?;
@@ -81,6 +86,10 @@ impl Plan {
     }
 
     /// A plan of `stages` stages, each with `factor` times the caps and share of the one before.
+    ///
+    /// # Errors
+    ///
+    /// `factor` is below 1, or [`new`](Self::new) refuses the stages.
     pub fn exponential(first: Stage, factor: f64, stages: usize) -> Result<Self, InvalidSetting> {
         require(factor >= 1.0 && factor.is_finite(), "factor", factor, "1 or more, and finite")?;
         check_count(stages)?;

@@ -56,6 +56,7 @@ impl Allowance {
 /// assert_eq!((by_caps.percentage(), by_share.percentage()), (None, Some(5.0)));
 /// ```
 #[derive(Clone, Debug, PartialEq)]
+#[must_use]
 pub struct Stage {
     /// Shortest window first.
     caps: Vec<Cap>,

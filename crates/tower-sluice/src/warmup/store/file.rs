@@ -76,7 +76,9 @@ impl Memory {
 impl FileStore {
     /// Locks and reads the file. If there is none, it is made at the first write.
     ///
-    /// It is an error if another store has the file open, or if the file is corrupt, truncated or
+    /// # Errors
+    ///
+    /// Another store has the file open, or the file is corrupt, truncated or
     /// from a newer release. The file is then left as it is.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, StoreError> {
         let given = path.as_ref();
@@ -113,6 +115,10 @@ impl FileStore {
     /// the layers that use the file first.
     ///
     /// A warm-up that `target` has already is left as it is there. Returns how many were copied.
+    ///
+    /// # Errors
+    ///
+    /// `target` can't be read or written. What was copied until then stays.
     pub async fn copy_to(&self, target: &impl Store) -> Result<usize, StoreError> {
         let records = self.shared.memory.lock().records.clone();
         let mut copied = 0;
