@@ -54,18 +54,18 @@ pub struct Job {
 }
 
 impl Shared {
-    /// The time to settle, and the time that is counted.
+    /// The time to settle, and the time that is counted. A warm-up makes up for a slow start.
     fn spans(self) -> (Duration, Duration) {
         match self {
             Self::Bucket => (2 * SECOND, 10 * SECOND),
-            Self::Warmup => (20 * SECOND, 20 * SECOND),
+            Self::Warmup => (Duration::ZERO, 45 * SECOND),
         }
     }
 }
 
 pub async fn run() -> Result<(), BoxError> {
     println!(
-        "| Shared | Offered | Redis is | Sent | Of the limit | Redis calls |\n|---|---|---|---|---|---|"
+        "| Shared | Offered | Redis is | Sent | Of the even pace | Redis calls |\n|---|---|---|---|---|---|"
     );
     for (shared, rate, demand, millis) in CASES {
         let (redis, (settle, counted)) = (Redis::start().await?, shared.spans());

@@ -1,7 +1,11 @@
 //! What all the keys of a fleet's bucket have in common.
 
-use std::sync::{Mutex, MutexGuard, PoisonError, atomic::AtomicBool};
+use std::{
+    collections::HashSet,
+    sync::{Mutex, MutexGuard, PoisonError, atomic::AtomicBool},
+};
 
+use tokio::runtime::Id;
 use tower_sluice::leaky_bucket::Rate;
 
 use super::terms::Terms;
@@ -25,8 +29,9 @@ pub(super) struct Common {
     /// The handle has changed the rates, and no lease has been granted under them yet.
     pub(super) is_unannounced: AtomicBool,
     pub(super) is_up: AtomicBool,
-    /// While Redis is down, one key's task keeps trying for all that have no waiters.
-    pub(super) has_prober: AtomicBool,
+    /// While Redis is down, one key's task on each of these runtimes keeps trying, for all the keys
+    /// that have no waiters.
+    pub(super) probers: Mutex<HashSet<Id>>,
 }
 
 pub(super) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

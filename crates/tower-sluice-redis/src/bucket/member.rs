@@ -41,13 +41,26 @@ pub(super) struct Locked {
     pub(super) state: State,
     /// The runtimes that have a task.
     tasks: Vec<Id>,
-    /// When the latest call to Redis began, until it is over.
-    calling_since: Option<Duration>,
+    /// The latest call to Redis, until it is over.
+    call: Option<Call>,
+}
+
+struct Call {
+    runtime: Id,
+    since: Duration,
+    order: Order,
 }
 
 impl Locked {
     pub(super) fn new(state: State) -> Self {
-        Self { state, tasks: Vec::new(), calling_since: None }
+        Self { state, tasks: Vec::new(), call: None }
+    }
+
+    /// Takes back the debt and the pause of a call that may never be finished.
+    fn give_up_call(&mut self, now: Duration, is_lost: impl FnOnce(&mut Call) -> bool) {
+        if let Some(call) = self.call.take_if(is_lost) {
+            self.state.failed(now, &call.order);
+        }
     }
 }
 
@@ -62,10 +75,13 @@ impl Member {
         // Another key may have found that Redis is back.
         locked.state.is_down &= !locked.tasks.is_empty() || !self.common.is_up.load(Relaxed);
         let result = change(&mut locked.state);
-        let needs_probe = locked.state.is_down && !self.common.has_prober.load(Relaxed);
-        if (needs_probe || locked.state.has_work(now))
+        let has_work = locked.state.has_work(now);
+        if (has_work || locked.state.is_down || locked.call.is_some())
             && let Ok(runtime) = Handle::try_current()
             && !locked.tasks.contains(&runtime.id())
+            && (has_work
+                || !locked.state.is_down
+                || !lock(&self.common.probers).contains(&runtime.id()))
         {
             locked.tasks.push(runtime.id());
             drop(locked);
@@ -169,7 +185,7 @@ impl Task {
             let wait = match self.next(&member) {
                 Next::Stop => return,
                 Next::Wait(wait) => wait,
-                Next::Call(order) => call(&member, order).await,
+                Next::Call(order) => call(&member, order, self.runtime).await,
             };
             drop(member);
             if !wait.is_zero() {
@@ -181,21 +197,25 @@ impl Task {
     /// If that is to stop, the task is marked as ended under the same lock.
     fn next(&mut self, member: &Member) -> Next {
         let (now, terms) = (member.origin.elapsed(), lock(&member.common.terms).clone());
-        let Locked { state, tasks, calling_since } = &mut *lock(&member.locked);
+        let locked = &mut *lock(&member.locked);
+        locked.give_up_call(now, |call| now >= call.since + TAKE_OVER_AFTER);
+        let Locked { state, tasks, call } = locked;
         if !state.is_down {
             self.stop_probing();
-        } else if !member.common.has_prober.swap(true, Relaxed) {
+        } else if lock(&member.common.probers).insert(self.runtime) {
             self.probing_for = Some(member.common.clone());
         }
-        if calling_since.is_some_and(|since| now < since + TAKE_OVER_AFTER) {
+        if call.is_some() {
             return Next::Wait(TURN_CHECK);
         }
         if !state.has_own_rates {
             state.adopt(now, &terms);
         }
         let next = state.next(now, self.probing_for.is_some());
-        match next {
-            Next::Call(_) => *calling_since = Some(now),
+        match &next {
+            Next::Call(order) => {
+                *call = Some(Call { runtime: self.runtime, since: now, order: order.clone() })
+            }
             Next::Wait(_) => {}
             Next::Stop => {
                 tasks.retain(|runtime| *runtime != self.runtime);
@@ -207,7 +227,7 @@ impl Task {
 
     fn stop_probing(&mut self) {
         if let Some(common) = self.probing_for.take() {
-            common.has_prober.store(false, Relaxed);
+            lock(&common.probers).remove(&self.runtime);
         }
     }
 }
@@ -216,13 +236,15 @@ impl Drop for Task {
     fn drop(&mut self) {
         self.stop_probing();
         if let Some(member) = self.member.upgrade() {
-            lock(&member.locked).tasks.retain(|runtime| *runtime != self.runtime);
+            let mut locked = lock(&member.locked);
+            locked.tasks.retain(|runtime| *runtime != self.runtime);
+            locked.give_up_call(member.origin.elapsed(), |call| call.runtime == self.runtime);
         }
     }
 }
 
 /// Returns how long to wait before the next call.
-async fn call(member: &Member, order: Order) -> Duration {
+async fn call(member: &Member, order: Order, runtime: Id) -> Duration {
     let (common, result) = (&member.common, member.lease(order).await);
     let error = result.as_ref().err().map(String::as_str);
     let was_up = common.is_up.swap(error.is_none(), Relaxed);
@@ -230,7 +252,8 @@ async fn call(member: &Member, order: Order) -> Duration {
     telemetry::bucket_leased(&settings.name, error, was_up, settings.fallback.is_some());
     {
         let locked = &mut *lock(&member.locked);
-        (locked.state.is_down, locked.calling_since) = (error.is_some(), None);
+        locked.state.is_down = error.is_some();
+        locked.call.take_if(|call| call.runtime == runtime);
     }
     member.waker.wake_by_ref();
     if error.is_some() { RETRY_DELAY } else { Duration::ZERO }

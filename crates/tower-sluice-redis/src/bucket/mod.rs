@@ -86,7 +86,7 @@ impl SlotSource for FleetBucket {
                 terms: Mutex::new(terms),
                 is_unannounced: false.into(),
                 is_up: true.into(),
-                has_prober: false.into(),
+                probers: Mutex::default(),
             })
         });
         Box::new(FleetSchedule::new(common.clone(), setup))

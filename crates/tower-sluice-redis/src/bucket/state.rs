@@ -50,7 +50,7 @@ pub(super) struct State {
 }
 
 /// What to ask of Redis.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub(super) struct Order {
     pub(super) terms: Terms,
     pub(super) has_own_rates: bool,
@@ -177,7 +177,7 @@ impl State {
 
     /// Leases that are dropped only go unused.
     pub(super) fn is_idle(&mut self, now: Duration) -> bool {
-        self.wallet.debt.is_zero()
+        self.wallet.debt <= self.wallet.credit
             && self.pacer.is_idle(now)
             && self.fallback.as_mut().is_none_or(|it| it.is_idle(now))
     }
@@ -207,17 +207,18 @@ impl State {
         let (least, shortfall) = (self.request_span(), self.shortfall(now));
         let round_trip = self.wallet.round_trip;
         let free_at = self.full_until.map_or(now, |(free_at, _)| free_at);
-        let for_next_caller = Need {
-            requests: (shortfall.as_nanos() / least.as_nanos().max(1)) as u64,
-            first_leaves: now + SLOT_FOR_NEXT_CALLER,
-            last_leaves: now + SLOT_FOR_NEXT_CALLER,
-        };
         let slot = |ahead: u64| self.wallet.slot_after(least.saturating_mul(ahead as u32));
-        let need = self.waiters.need(slot, free_at.max(now + round_trip));
-        // Who has gone is a guess, so waiters that seem past hope may not be. They are owed a slot too.
-        let has_others = self.has_missed || (self.waiters.is_unsure(now) && slot(0).is_none());
-        let need =
-            need.or(Some(for_next_caller).filter(|it| has_others && free_at <= it.last_leaves));
+        let need = self.waiters.need(slot, free_at.max(now + round_trip)).or_else(|| {
+            // Who has gone is a guess, so a waiter who seems past hope may have all the time there is.
+            let leaves_at = if self.waiters.is_unsure(now) && slot(0).is_none() {
+                Duration::MAX
+            } else {
+                Some(now + SLOT_FOR_NEXT_CALLER)
+                    .filter(|&time| self.has_missed && free_at <= time)?
+            };
+            let requests = (shortfall.as_nanos() / least.as_nanos().max(1)) as u64;
+            Some(Need { requests, first_leaves: leaves_at, last_leaves: leaves_at })
+        });
         let may_ask = now >= self.quiet_until && (need.is_some() || self.full_until.is_none());
         let wanted = if may_ask { shortfall } else { Duration::ZERO };
         if wanted.is_zero() && !self.has_news() && !is_probe {

@@ -180,6 +180,28 @@ async fn a_runtime_that_runs_nothing_holds_up_no_other() {
 
 #[tokio::test]
 #[ignore = "needs redis-server"]
+async fn a_debt_outlives_the_runtime_that_began_to_report_it() {
+    let redis = Redis::start().await;
+    let bucket = bucket(&redis.fleet(), "api");
+    let handle = bucket.handle();
+    let short_lived = move || {
+        runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(async {
+            handle.settle(0, 5_000);
+            tokio::task::yield_now().await;
+        });
+    };
+    spawn_blocking(short_lived).await.unwrap();
+    let (seconds, _): (u64, u64) = redis.command("TIME");
+    eventually("Redis heard of it", async || {
+        drop(bucket.acquire().now());
+        redis.command::<Option<u64>>("HGET sluice:v1:bucket:api free_at")
+            > Some((seconds + 40) * 1_000_000)
+    })
+    .await;
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
 async fn a_command_wins_its_race_against_leases() {
     let redis = Redis::start().await;
     Local::new(eager(&redis.fleet(), daily())).synced().await;

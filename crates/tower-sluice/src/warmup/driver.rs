@@ -43,6 +43,10 @@ use crate::{
 /// Each lost race means that another process got through, so this many is a crowd, not a fault.
 const MAX_ATTEMPTS: u32 = 32;
 
+/// After these, attempts are spaced so that they outlast another process's priority.
+const QUICK_ATTEMPTS: u32 = 6;
+const SLOW_ATTEMPT: Duration = Duration::from_millis(50);
+
 /// While an exchange is under way, what it will settle still looks due.
 const MIN_TIMER: Duration = Duration::from_millis(100);
 
@@ -336,11 +340,12 @@ impl Exchange<'_> {
         for attempt in 0..MAX_ATTEMPTS {
             let Some(draft) = &self.draft else { break };
             let asked_at = context.elapsed();
-            let loaded =
-                match draft.has_command() || (self.initiator == Initiator::User && attempt > 0) {
-                    true => store.load_with_priority(key).await?,
-                    false => store.load(key).await?,
-                };
+            // Not at first: a process whose plan conflicts would hold the others up for nothing.
+            let is_pressing = draft.has_command() || self.initiator == Initiator::User;
+            let loaded = match is_pressing && attempt > 0 {
+                true => store.load_with_priority(key).await?,
+                false => store.load(key).await?,
+            };
             let expected = loaded.record.as_ref().map(Record::id);
             let store_time = loaded.now.and_then(|now| now.duration_since(UNIX_EPOCH).ok());
             let proposal = draft.propose(loaded.record, store_time, asked_at, &context.rules);
@@ -351,7 +356,9 @@ impl Exchange<'_> {
                     key.name, conflict.revision
                 ))
             })?;
-            proposal.record.id = fastrand::u64(1..ID_RANGE);
+            if proposal.needs_swap {
+                proposal.record.id = fastrand::u64(1..ID_RANGE);
+            }
 
             // A key that has never sent is not worth a record. A file drops one that it is given.
             let is_blank = key.key.is_some() && proposal.record.is_blank();
@@ -360,7 +367,10 @@ impl Exchange<'_> {
             // In a crowd the swap can take many tries, and a pause must not wait for that.
             warmup.with(|state, rules| state.learn_of_stop(&proposal, context.elapsed(), rules));
             self.is_swapping = true;
-            if skips_swap || store.swap(key, expected, &proposal.record).await? {
+            if skips_swap
+                || !proposal.needs_swap
+                || store.swap(key, expected, &proposal.record).await?
+            {
                 if proposal.restores {
                     context.telemetry.store_lost_progress();
                 }
@@ -373,6 +383,9 @@ impl Exchange<'_> {
             let share = warmup.with(|state, _| state.steering.random());
             let taken = context.elapsed().saturating_sub(asked_at);
             self.back_off(taken.mul_f64(share * f64::from(attempt))).await;
+            if attempt >= QUICK_ATTEMPTS {
+                sleep(SLOW_ATTEMPT).await;
+            }
         }
         Err(StoreError::new("too many processes are writing this warm-up at once"))
     }
@@ -380,6 +393,9 @@ impl Exchange<'_> {
     /// Waits, unless there is a command to send. That is then added to the draft.
     async fn back_off(&mut self, mut wait: Duration) {
         let Some(draft) = &mut self.draft else { return };
+        if self.initiator == Initiator::Background {
+            self.warmup.with(|state, _| state.lease.as_mut().map(|lease| lease.stand_back(draft)));
+        }
         loop {
             self.warmup.with(|State { lease, plan, progress, .. }, _| {
                 lease.as_mut().map(|lease| lease.add_commands(draft, plan, progress))

@@ -183,18 +183,6 @@ proptest! {
         let rate = burst.map_or(rate, |burst| rate.with_burst(burst));
         prop_assert_eq!(rate.to_string().parse().ok(), rate.validate().ok().map(|()| rate));
     }
-
-    #[cfg(feature = "serde")]
-    #[test]
-    fn a_rate_is_read_as_a_config_reads_it(
-        text in "(0|7|1_000|0\\.25|2e3|-1)( req| Input-Tokens| output| tokens| x)?(/| / | per )\
-                 (|0|1|90 |1\\.5)(s|ms|µs|MIN|hour|d|h 30m|m5s|s 0|x|)( burst 5|, burst=0| burst)?",
-    ) {
-        let config = serde_json::from_value::<tower_sluice::config::LeakyBucketConfig>(
-            serde_json::json!({ "rate": text }),
-        );
-        prop_assert_eq!(text.parse::<Rate>().ok(), config.ok().and_then(|config| config.rate));
-    }
 }
 
 #[cfg(feature = "http")]

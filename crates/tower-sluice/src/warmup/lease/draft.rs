@@ -30,6 +30,8 @@ pub(crate) struct Draft {
     /// The wall time at which the layer's clock read zero, as this process reckons it.
     pub(super) origin: Duration,
     pub(super) is_multi_process: bool,
+    /// It has lost a race with nothing to say that can't wait, and now only reads.
+    pub(super) only_reads: bool,
 }
 
 /// The result of an exchange, if its swap succeeds.
@@ -43,6 +45,8 @@ pub(crate) struct Proposal {
     pub(super) asked_at: Duration,
     /// The store had lost progress, and this puts it back.
     pub(crate) restores: bool,
+    /// If not, the record is the stored one, brought up to date.
+    pub(crate) needs_swap: bool,
     /// Whether the store has the record after the exchange.
     pub(crate) is_kept: bool,
 }
@@ -70,6 +74,8 @@ impl Draft {
 
         let restores = self.expected == Expected::Record
             && stored.as_ref().is_none_or(|stored| self.supersedes(stored));
+        let has_our_plan = |stored: &Record| stored.plan.revision >= self.own.plan.revision;
+        let needs_swap = !self.only_reads || restores || !stored.as_ref().is_some_and(has_our_plan);
         let (mut record, journal) = match stored {
             stored if restores => (self.restore_over(stored), &[][..]),
             Some(record) => (record, &self.journal.entries[..]),
@@ -106,8 +112,8 @@ impl Draft {
         let may_lease = on_pace && !progress.is_stopped() && !progress.windows.is_empty();
         let granted = if may_lease { self.lacking.min(progress.remaining()) } else { 0 };
         progress.charge(granted);
-        record.writes += 1;
-        Ok(Proposal { record, granted, origin, asked_at, restores, is_kept: true })
+        record.writes += u64::from(needs_swap);
+        Ok(Proposal { record, granted, origin, asked_at, restores, needs_swap, is_kept: true })
     }
 
     /// Forgets the changes that must not be applied twice, when a swap may or may not have landed.

@@ -212,6 +212,18 @@ impl LeaseState {
         self.journal.has(Change::is_command)
     }
 
+    /// Takes the journal back from an exchange that has lost a race, if all of it can wait for the
+    /// next. In a large fleet there are more refreshes than the store has turns for.
+    pub(crate) fn stand_back(&mut self, draft: &mut Draft) {
+        let is_pressing =
+            |change: Change| change.is_urgent() || matches!(change, Change::Refund { .. });
+        if self.is_multi_process && draft.lacking == 0 && !draft.journal.has(is_pressing) {
+            let later = mem::replace(&mut self.journal, mem::take(&mut draft.journal));
+            self.journal.append(later);
+            draft.only_reads = true;
+        }
+    }
+
     /// Adds the journal to an exchange that is under way, if there is a command in it.
     pub(crate) fn add_commands(
         &mut self,
@@ -222,6 +234,7 @@ impl LeaseState {
         if self.has_command() {
             draft.journal.append(mem::take(&mut self.journal));
             (draft.own.plan, draft.own.progress) = (plan.clone(), progress.clone());
+            draft.only_reads = false;
         }
     }
 
@@ -282,6 +295,7 @@ impl LeaseState {
             },
             origin,
             is_multi_process: self.is_multi_process,
+            only_reads: false,
         }
     }
 
@@ -295,7 +309,7 @@ impl LeaseState {
         elapsed: Duration,
         rules: &Rules,
     ) -> Record {
-        let Proposal { mut record, granted, origin, asked_at, restores, is_kept } = proposal;
+        let Proposal { mut record, granted, origin, asked_at, restores, is_kept, .. } = proposal;
         let Record { id, writes, ref plan, ref mut progress, ref mut arrival_rate } = record;
         debug_assert!(granted <= draft.lacking, "more was granted than was asked for");
         let (now, latency) = (origin + elapsed, elapsed.saturating_sub(asked_at));

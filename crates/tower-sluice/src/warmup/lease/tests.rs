@@ -132,3 +132,22 @@ fn another_plan_under_the_same_revision_is_a_conflict() {
     let proposal = process.begin().propose(Some(stored), None, Duration::ZERO, &process.rules);
     assert_eq!(proposal.unwrap_err().revision, 0);
 }
+
+#[test]
+fn a_refresh_that_lost_its_race_only_reads_and_keeps_its_news_for_the_next() {
+    let (store, mut process, mut rival) = (&mut None, Process::new(), Process::new());
+    rival.lease(4, store);
+    process
+        .lease
+        .record(START, Change::Sent { charged_at: START, units: 2, succeeded: 2, successes: 2 });
+    let mut draft = process.begin();
+    process.lease.stand_back(&mut draft);
+    let proposal = draft.propose(store.clone(), None, Duration::ZERO, &process.rules).unwrap();
+    assert_eq!((proposal.needs_swap, Some(&proposal.record)), (false, store.as_ref()));
+    process.view = process.lease.commit(&draft, proposal, 0, Duration::ZERO, &process.rules);
+    assert_eq!(process.view.progress.windows[0].used, 4);
+
+    let draft = process.begin();
+    process.complete(&draft, store);
+    assert_eq!(store.as_ref().unwrap().progress.windows[0].succeeded, 2);
+}

@@ -51,7 +51,7 @@ pub trait Store: Send + Sync + 'static {
     /// If so, leases are short, idle ones go back, and processes must agree on the plan.
     fn is_multi_process(&self) -> bool;
 
-    /// [`load`](Self::load), for a command such as a pause, or for a `sync` that has lost a race. A store that many processes
+    /// [`load`](Self::load), for a command such as a pause, or a `sync`, that has lost a race. A store that many processes
     /// share should make their swaps fail for a moment, so that this one's next swap succeeds.
     fn load_with_priority<'a>(&'a self, key: StoreKey<'a>) -> StoreFuture<'a, Loaded> {
         self.load(key)
