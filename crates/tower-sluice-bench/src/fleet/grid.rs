@@ -85,7 +85,8 @@ pub async fn run(options: &Options) -> Result<(), BoxError> {
         results.extend(try_join_all(batch.iter().map(|cell| measure(*cell, options))).await?);
     }
 
-    let trips: Vec<_> = options.round_trips.iter().map(|it| format!("{:?} away", **it)).collect();
+    let trips: Vec<_> =
+        options.round_trips.iter().map(|it| format!("{} ms away", it.as_millis())).collect();
     println!("| Rate | Nodes | {} | Of the bound |", trips.join(" | "));
     println!("|{}", "---|".repeat(trips.len() + 3));
     let per_row = DEMANDS.len() * trips.len();

@@ -379,6 +379,10 @@ impl Exchange<'_> {
                 return Ok(());
             }
             self.is_swapping = false;
+            let can_wait = proposal.granted == 0 && self.initiator == Initiator::Background;
+            if let Some(draft) = self.draft.as_mut().filter(|_| can_wait) {
+                warmup.with(|state, _| state.lease.as_mut().map(|lease| lease.stand_back(draft)));
+            }
             // Backing off by a random part of the time taken thins out a crowd.
             let share = warmup.with(|state, _| state.steering.random());
             let taken = context.elapsed().saturating_sub(asked_at);
@@ -393,9 +397,6 @@ impl Exchange<'_> {
     /// Waits, unless there is a command to send. That is then added to the draft.
     async fn back_off(&mut self, mut wait: Duration) {
         let Some(draft) = &mut self.draft else { return };
-        if self.initiator == Initiator::Background {
-            self.warmup.with(|state, _| state.lease.as_mut().map(|lease| lease.stand_back(draft)));
-        }
         loop {
             self.warmup.with(|State { lease, plan, progress, .. }, _| {
                 lease.as_mut().map(|lease| lease.add_commands(draft, plan, progress))

@@ -38,7 +38,7 @@ pub(crate) struct Draft {
 #[derive(Debug)]
 pub(crate) struct Proposal {
     pub(crate) record: Record,
-    pub(super) granted: u64,
+    pub(crate) granted: u64,
     /// The draft's `origin`, corrected by the store's clock.
     pub(crate) origin: Duration,
     /// When the store was asked, on the layer's clock.
@@ -110,7 +110,8 @@ impl Draft {
         let on_pace = progress.percent.is_some()
             || progress.windows.iter().all(|it| it.used <= rules.controller.ceiling(it, now));
         let may_lease = on_pace && !progress.is_stopped() && !progress.windows.is_empty();
-        let granted = if may_lease { self.lacking.min(progress.remaining()) } else { 0 };
+        let granted =
+            if may_lease && needs_swap { self.lacking.min(progress.remaining()) } else { 0 };
         progress.charge(granted);
         record.writes += u64::from(needs_swap);
         Ok(Proposal { record, granted, origin, asked_at, restores, needs_swap, is_kept: true })

@@ -212,12 +212,12 @@ impl LeaseState {
         self.journal.has(Change::is_command)
     }
 
-    /// Takes the journal back from an exchange that has lost a race, if all of it can wait for the
-    /// next. In a large fleet there are more refreshes than the store has turns for.
+    /// Takes the journal back from an exchange that has lost a race for no quota, if all of it can
+    /// wait for the next. In a large fleet there are more such exchanges than the store has turns for.
     pub(crate) fn stand_back(&mut self, draft: &mut Draft) {
         let is_pressing =
             |change: Change| change.is_urgent() || matches!(change, Change::Refund { .. });
-        if self.is_multi_process && draft.lacking == 0 && !draft.journal.has(is_pressing) {
+        if self.is_multi_process && !draft.journal.has(is_pressing) {
             let later = mem::replace(&mut self.journal, mem::take(&mut draft.journal));
             self.journal.append(later);
             draft.only_reads = true;
