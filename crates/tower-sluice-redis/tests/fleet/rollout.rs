@@ -7,7 +7,8 @@ use std::{
 };
 
 use tower::{BoxError, Layer, Service, ServiceExt, service_fn};
-use tower_sluice::warmup::{Health, Plan, Signal, Stage, Status};
+use tower_sluice::WarmupRoutingLayer;
+use tower_sluice::warmup::{Health, Member, Plan, Signal, Stage, Status};
 use tower_sluice_redis::Fleet;
 
 use crate::{
@@ -37,6 +38,32 @@ async fn successes_add_up_over_nodes_and_a_rollback_and_a_restart_reach_all() {
     second.handle.restart();
     second.synced().await;
     assert_eq!(first.synced().await, (0, Status::NeedsOutcomes(100)));
+}
+
+#[tokio::test]
+#[ignore = "needs redis-server"]
+async fn the_members_of_a_pool_keep_their_caps_and_pauses_across_nodes() {
+    let redis = Redis::start().await;
+    let backend = |name: &'static str| service_fn(move |()| ready(Ok::<_, BoxError>(name)));
+    let node = || {
+        let members = ["a", "b", "paused"].map(|name| Member::new(name, backend(name)));
+        eager(&redis.fleet(), daily()).pool(members).build().unwrap()
+    };
+    let (nodes, mut served) = ([node(), node()], Vec::new());
+    nodes[0].handle().member("paused").unwrap().pause();
+    nodes[0].handle().sync().await.unwrap();
+    eventually("both caps were spent", async || {
+        for node in &nodes {
+            served.push(node.layer(backend("shared")).oneshot(()).await.unwrap());
+        }
+        // Only the paused member's cap is left.
+        let is_spent =
+            |node: &WarmupRoutingLayer<_>| node.handle().snapshot().windows[0].remaining == 10;
+        nodes.iter().all(is_spent)
+    })
+    .await;
+    let count = |name| served.iter().filter(|&&it| it == name).count();
+    assert_eq!(["a", "b", "paused"].map(count), [10, 10, 0]);
 }
 
 #[derive(Clone)]
