@@ -46,7 +46,7 @@ fn the_warm_up_meets_every_target() {
                  default-weekdays,sparkpost-weekdays,fleet-350,fleet-10k,fleet-20,fleet-outage,\
                  campaign-10s,campaign-60s,rollout-equal,rollout-incident,rollout-errors,rollout-latency,\
                  rollout-fleet";
-    for (names, seeds, targets) in [(quick, "2", 49), ("campaigns", "100", 4)] {
+    for (names, seeds, targets) in [(quick, "2", 51), ("campaigns", "100", 4)] {
         let names: Vec<_> = names.split(',').map(|name| format!("warmup-{name}")).collect();
         let table = stdout(&["scoreboard", "--scenario", &names.join(","), "--seeds", seeds]);
         assert_eq!(table.matches("| met ").count(), targets, "{table}");
