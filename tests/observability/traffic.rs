@@ -218,7 +218,7 @@ async fn failing_rollouts() -> Result<(), BoxError> {
 
 /// The traffic stops at the first doubt, since more would turn that into a rest.
 async fn worse_than_shared() -> Result<(), BoxError> {
-    let health = Health::default().judge_against_shared(true).max_failure_share(1.0);
+    let health = Health::default().judge_against_shared().max_failure_share(1.0);
     let builder = WarmupRoutingLayer::builder().name("worse").health(health).seed(1);
     let builder = builder.plan(Plan::new([Stage::percent(50.0)])?);
     let layer = builder.dedicated(service_fn(fail)).build()?;

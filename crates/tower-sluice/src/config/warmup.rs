@@ -123,11 +123,15 @@ impl Setting for Health {
         health =
             set(health, table.max_complaint_share, |health, it| health.max_complaint_share(it.0));
         health = set(health, table.rest, Self::rest);
-        health = set(health, table.judge_against_shared, Self::judge_against_shared);
+        if table.judge_against_shared == Some(true) {
+            health = health.judge_against_shared();
+        }
         health = set(health, table.max_failure_ratio, |health, it| health.max_failure_ratio(it.0));
         health = set(health, table.max_latency_ratio, |health, it| health.max_latency_ratio(it.0));
         health = set(health, table.roll_back_after, Self::roll_back_after);
-        health = set(health, table.watch_after_end, Self::watch_after_end);
+        if table.watch_after_end == Some(true) {
+            health = health.watch_after_end();
+        }
         Ok(set(health, table.step_back_after, Self::step_back_after))
     }
 }

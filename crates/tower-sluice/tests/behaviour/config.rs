@@ -234,10 +234,10 @@ fn rollouts_load() {
     );
     let stages = [Stage::percent(0.5), Stage::percent(5.0), Stage::percent(25.0).and_per_hour(70)];
     assert_eq!(config.plan, Some(Plan::new(stages).unwrap().min_outcomes(7)));
-    let health = Health::default().judge_against_shared(true).max_failure_ratio(3.0);
+    let health = Health::default().judge_against_shared().max_failure_ratio(3.0);
     assert_eq!(
         config.health,
-        Some(health.max_latency_ratio(1.5).roll_back_after(2).watch_after_end(true))
+        Some(health.max_latency_ratio(1.5).roll_back_after(2).watch_after_end())
     );
     let builder = WarmupRoutingLayer::builder().config(&config).unwrap().key(|key: &u64| *key);
     assert_eq!(

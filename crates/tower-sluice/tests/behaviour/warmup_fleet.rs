@@ -125,7 +125,7 @@ async fn while_the_store_fails_a_share_stays_as_it_was() {
 #[tokio::test(start_paused = true)]
 async fn a_rollback_during_an_outage_of_the_store_is_stored_after_it() {
     let server = Arc::<Server>::default();
-    let health = Health::default().judge_against_shared(true).roll_back_after(2);
+    let health = Health::default().judge_against_shared().roll_back_after(2);
     let builder =
         rollout(Plan::one_hour().start_at(3)).health(health).store(remote(&server, 0, ms(1)));
     let layer = builder.dedicated(Backend::taking(ms(20))).build().unwrap();

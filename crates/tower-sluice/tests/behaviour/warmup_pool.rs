@@ -216,7 +216,7 @@ async fn a_new_plan_for_the_pool_leaves_members_with_their_own() {
 async fn a_doubt_fades_once_a_warm_member_leaves_nothing_to_compare_with() {
     let (doubted, fails) = switchable();
     let builder =
-        rollout(Plan::one_hour().start_at(3)).health(Health::default().judge_against_shared(true));
+        rollout(Plan::one_hour().start_at(3)).health(Health::default().judge_against_shared());
     let layer = builder.pool(members(&[Backend::instant(), doubted.clone()])).build().unwrap();
     let (client, handle) = (layer.layer(Backend::instant()), layer.handle().member("1").unwrap());
     while handle.snapshot().status != Status::WorseThanShared {

@@ -38,7 +38,7 @@ pub fn switchable() -> (Backend, Arc<AtomicBool>) {
 }
 
 fn against(health: Health, dedicated: Backend, shared: Backend) -> Rig {
-    let builder = rollout(shares()).health(health.judge_against_shared(true));
+    let builder = rollout(shares()).health(health.judge_against_shared());
     let layer = builder.dedicated(dedicated.clone()).build().unwrap();
     Rig { client: layer.layer(shared.clone()), handle: layer.handle(), dedicated, shared }
 }
@@ -200,7 +200,7 @@ async fn a_dead_backend_is_rolled_back_even_beside_a_flaky_one() {
 
 #[tokio::test(start_paused = true)]
 async fn after_the_end_bounces_in_one_rest_are_one_setback_and_old_ones_are_forgotten() {
-    let health = Health::default().watch_after_end(true).roll_back_after(3);
+    let health = Health::default().watch_after_end().roll_back_after(3);
     let rig = Rig::new(rollout(shares()).health(health));
     rig.handle.finish();
     (0..9).for_each(|_| rig.handle.report(Signal::Bounce, 1));
@@ -250,10 +250,8 @@ async fn setbacks_are_forgotten_once_their_stage_is_passed() {
 async fn after_the_end_shared_is_the_fallback_only_if_health_is_still_watched() {
     for (watch, failed) in [(false, 100), (true, 5)] {
         let (dedicated, fails) = switchable();
-        let rig = Rig::with(
-            rollout(shares()).health(Health::default().watch_after_end(watch)),
-            dedicated,
-        );
+        let health = if watch { Health::default().watch_after_end() } else { Health::default() };
+        let rig = Rig::with(rollout(shares()).health(health), dedicated);
         rig.handle.finish();
         fails.store(true, SeqCst);
         assert_eq!(rig.offer(100).await, failed);

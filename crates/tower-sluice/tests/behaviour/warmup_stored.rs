@@ -30,10 +30,10 @@ fn version(host: &Host) -> u64 {
 #[tokio::test(start_paused = true)]
 async fn version_2_is_written_only_for_what_an_older_release_would_get_wrong() {
     let rolls_back = || Health::default().roll_back_after(1);
-    let judges = Health::default().judge_against_shared(true);
+    let judges = Health::default().judge_against_shared();
     for (builder, complaints, expected) in [
         (rollout(Plan::default()), 5, 1),
-        (rollout(Plan::default()).health(rolls_back().watch_after_end(true)), 0, 1),
+        (rollout(Plan::default()).health(rolls_back().watch_after_end()), 0, 1),
         (rollout(Plan::default()).health(rolls_back()), 5, 2),
         (rollout(Plan::default()).health(judges), 0, 2),
         (rollout(Plan::one_hour()), 0, 2),

@@ -36,7 +36,7 @@ pub enum Signal {
 /// ```
 /// use tower_sluice::warmup::Health;
 ///
-/// let for_a_rollout = Health::default().judge_against_shared(true).roll_back_after(3);
+/// let for_a_rollout = Health::default().judge_against_shared().roll_back_after(3);
 /// ```
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
@@ -100,9 +100,9 @@ impl Health {
     /// Compares the failures and latency of dedicated with those of shared at the same time.
     ///
     /// While dedicated looks worse, the stage is held. Once that is beyond chance, the plan steps
-    /// back a stage and the backend rests. Failures that shared has too don't rest it. Default: off.
-    pub fn judge_against_shared(self, judge: bool) -> Self {
-        Self { judges_against_shared: judge, ..self }
+    /// back a stage and the backend rests. Failures that shared has too don't rest it.
+    pub fn judge_against_shared(self) -> Self {
+        Self { judges_against_shared: true, ..self }
     }
 
     /// When it is [judged against shared](Self::judge_against_shared), dedicated may fail this many
@@ -126,9 +126,9 @@ impl Health {
     }
 
     /// Keeps these rules in force after the plan has ended. Shared then takes the traffic while
-    /// dedicated is unhealthy or not ready. Default: off.
-    pub fn watch_after_end(self, watch: bool) -> Self {
-        Self { watches_after_end: watch, ..self }
+    /// dedicated is unhealthy or not ready.
+    pub fn watch_after_end(self) -> Self {
+        Self { watches_after_end: true, ..self }
     }
 
     pub(crate) fn validate(&self) -> Result<(), InvalidSetting> {
