@@ -64,6 +64,8 @@ pub(crate) struct Settings {
     has_keys: bool,
     is_sticky: bool,
     has_lost_classifier: bool,
+    has_on_member: bool,
+    has_lost_on_member: bool,
     store: Option<Arc<dyn Store>>,
     seed: Option<u64>,
     wall_time: Option<SystemTime>,
@@ -235,17 +237,21 @@ impl<D, I, C, H> Builder<D, I, C, H> {
     /// assert_eq!(layer.layer(relay).oneshot(()).await?, "sent by shared");
     /// # Ok(()) }
     /// ```
-    pub fn on_result<H2>(self, hook: H2) -> Builder<D, I, C, H2> {
+    pub fn on_result<H2>(mut self, hook: H2) -> Builder<D, I, C, H2> {
+        self.settings.has_lost_on_member = self.settings.has_on_member;
         let Self { settings, dedicated, inspector, classifier, .. } = self;
         Builder { settings, dedicated, inspector, classifier, hook }
     }
 
     /// Shows each result from a [pool](Self::pool), and the member that it came from, to a closure.
-    /// Call it after [`on_result`](Self::on_result), which replaces the whole hook.
-    pub fn on_member<T, F>(self, on_member: F) -> Builder<D, I, C, OnMember<H, F>>
+    ///
+    /// [`on_result`](Self::on_result) replaces the whole hook, so call that first. The other order
+    /// is an error at `build()`.
+    pub fn on_member<T, F>(mut self, on_member: F) -> Builder<D, I, C, OnMember<H, F>>
     where
         F: Fn(&MemberName, &mut Result<T, BoxError>) + Clone,
     {
+        self.settings.has_on_member = true;
         let Self { settings, dedicated, inspector, classifier, hook } = self;
         Builder { settings, dedicated, inspector, classifier, hook: OnMember { hook, on_member } }
     }
@@ -330,8 +336,8 @@ impl<D, I, C, H> Builder<D, I, C, H> {
     ///
     /// # Errors
     ///
-    /// If there is no dedicated backend or pool, a setting or the plan is invalid, or a member
-    /// can't be [added](WarmupRoutingLayer::add_member).
+    /// If there is no dedicated backend or pool, a setting or the plan is invalid, a member can't be
+    /// [added](WarmupRoutingLayer::add_member), or `on_result` came after `on_member`.
     pub fn build(self) -> Result<WarmupRoutingLayer<D, I, C, H>, InvalidSetting> {
         let Self { settings, dedicated, inspector, classifier, hook } = self;
         let (originals, members) = match dedicated {
@@ -356,6 +362,8 @@ impl Settings {
         self.plan.validate()?;
         self.controller.validate()?;
         self.health.validate()?;
+        let order = format_args!("set before `on_result`, which replaces it");
+        require(!self.has_lost_on_member, "on_member", order, "set after that")?;
         let overall = self.overall_plan()?.map(Arc::new);
         let name = self.identity.name.as_str();
         if self.has_lost_classifier {

@@ -6,8 +6,10 @@ use std::{
 };
 
 use tokio::time::sleep;
-use tower::{BoxError, Layer};
-use tower_sluice::warmup::{Advance, Health, Member, Plan, Signal, Stage, Status};
+use tower::{BoxError, Layer, ServiceExt};
+use tower_sluice::warmup::{
+    self, Advance, Health, Member, MemberName, Plan, Signal, Stage, Status,
+};
 
 use crate::{
     support::*,
@@ -50,6 +52,20 @@ async fn each_member_fills_its_own_cap_and_the_caller_learns_which_one_served() 
     assert_eq!(*served.lock().unwrap(), BTreeMap::from([("a".into(), 10), ("b".into(), 70)]));
     let window = layer.handle().snapshot().windows[0];
     assert_eq!((window.sent, window.cap.limit), (80, 80));
+}
+
+#[tokio::test(start_paused = true)]
+async fn on_member_adds_to_on_result_and_the_other_order_is_an_error() {
+    let on_result = |_: warmup::Backend, result: &mut Result<u64, BoxError>| *result = Ok(4);
+    let on_member = |_: &MemberName, result: &mut Result<u64, BoxError>| {
+        *result.as_mut().unwrap() *= 10;
+    };
+    let builder = || eager().plan(daily()).pool(members(&backends(1)));
+    let layer = builder().on_result(on_result).on_member(on_member).build().unwrap();
+    assert_eq!(layer.layer(Backend::instant()).oneshot(0).await.unwrap(), 40);
+
+    let error = builder().on_member(on_member).on_result(on_result).build().unwrap_err();
+    assert!(error.to_string().contains("on_member"), "{error}");
 }
 
 #[tokio::test(start_paused = true)]
