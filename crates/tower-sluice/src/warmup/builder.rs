@@ -388,6 +388,7 @@ impl Settings {
             pool: has_pool.then(|| Box::new(Pool::new(self.keys, self.is_sticky))),
             overall,
             has_keys: self.has_keys,
+            is_sticky: self.is_sticky,
         })
     }
 

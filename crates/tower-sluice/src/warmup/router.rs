@@ -18,6 +18,7 @@ pub(super) struct Router {
     /// The plan that is made of the overall cap.
     pub(super) overall: Option<Arc<Plan>>,
     pub(super) has_keys: bool,
+    pub(super) is_sticky: bool,
 }
 
 impl Router {

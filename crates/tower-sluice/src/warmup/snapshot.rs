@@ -34,6 +34,10 @@ pub struct Snapshot {
     pub setbacks: u32,
     /// The evidence so far, if dedicated is [judged against shared](super::Health::judge_against_shared).
     pub comparison: Option<Comparison>,
+    /// Whether users are kept on one side, by [`sticky_by`](super::Builder::sticky_by).
+    pub sticky: bool,
+    /// Whether [`watch_after_end`](super::Health::watch_after_end) is on.
+    pub watch_after_end: bool,
 }
 
 /// One cap, in its current window.
@@ -179,6 +183,8 @@ impl Snapshot {
             status: Status::of(progress, plan),
             setbacks: progress.setbacks.count,
             comparison,
+            sticky: false,
+            watch_after_end: false,
         }
     }
 
@@ -207,6 +213,8 @@ impl Snapshot {
             status: worst.status.clone(),
             setbacks: parts.iter().map(|part| part.setbacks).max()?,
             comparison: worst.comparison,
+            sticky: behind.sticky,
+            watch_after_end: behind.watch_after_end,
         })
     }
 }

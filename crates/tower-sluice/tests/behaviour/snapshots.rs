@@ -3,7 +3,7 @@
 use serde_json::{json, to_value};
 use tower_sluice::{
     AdaptiveConcurrencyLimitLayer, LeakyBucketLayer, WarmupRoutingLayer,
-    warmup::{Plan, Stage},
+    warmup::{Health, Plan, Stage},
 };
 
 use crate::support::*;
@@ -31,4 +31,17 @@ async fn the_snapshots_of_all_three_layers_serialize() {
         [&json!(5.0), &json!({"needs_outcomes": 100})]
     );
     assert_eq!(warmup["windows"][0]["remaining"], 350);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_warm_up_and_its_keys_show_whether_they_are_sticky_and_watched_after_the_end() {
+    let builder = WarmupRoutingLayer::builder().key(|key: &u64| *key).dedicated(());
+    let plain = builder.clone().build().unwrap().handle();
+    let builder = builder.sticky_by(|user: &u64| *user).health(Health::default().watch_after_end());
+    for (handle, is_set) in [(plain, false), (builder.build().unwrap().handle(), true)] {
+        let key = handle.for_key(7).unwrap();
+        for it in [handle.snapshot(), key.snapshot(), handle.peek(7).await.unwrap().unwrap()] {
+            assert_eq!((it.sticky, it.watch_after_end), (is_set, is_set));
+        }
+    }
 }

@@ -64,7 +64,7 @@ impl Handle {
                 Some(snapshot) if snapshot.status != Status::Loading => Some(snapshot),
                 in_memory => peek_stored(&destination, &key).await?.or(in_memory),
             };
-            parts.extend(snapshot.map(|it| self.under_pauses(&destination, it)));
+            parts.extend(snapshot.map(|it| self.complete(&destination, it)));
         }
         Ok(Snapshot::sum(&parts))
     }

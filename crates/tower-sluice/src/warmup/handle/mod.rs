@@ -60,7 +60,7 @@ impl Handle {
 
     /// The current state.
     pub fn snapshot(&self) -> Snapshot {
-        self.under_pauses(&self.destination, self.sum_up())
+        self.complete(&self.destination, self.sum_up())
     }
 
     /// Sends all traffic to shared, and holds the stage. It stops all that this handle covers.
@@ -239,8 +239,11 @@ impl Handle {
         sum
     }
 
-    /// A key of `destination` shows the pause of that member, and of the whole layer.
-    fn under_pauses(&self, destination: &Destination, mut snapshot: Snapshot) -> Snapshot {
+    /// Adds what a warm-up of `destination` doesn't know: the layer's settings, and a pause of its
+    /// member or of the whole layer.
+    fn complete(&self, destination: &Destination, mut snapshot: Snapshot) -> Snapshot {
+        snapshot.sticky = self.router.is_sticky;
+        snapshot.watch_after_end = destination.context.rules.health.watches_after_end;
         let is_paused = |main| snapshot_of(main).status == Status::Paused;
         let has_parts = self.router.has_keys || self.router.pool.is_some();
         if has_parts && [&destination.main, &self.router.root.main].into_iter().any(is_paused) {
