@@ -71,12 +71,14 @@ pub trait Store: Send + Sync + 'static {
 
     /// How long background work should wait before its next write. A store whose writes are
     /// costly gathers them this way. [`Handle::sync`](super::Handle::sync) doesn't wait. Default: 0.
+    #[doc(hidden)]
     fn write_delay(&self) -> Duration {
         Duration::ZERO
     }
 
     /// A number that this store has in common with its clones, and with no other in this process.
     /// It shows that two layers use one name in one store. Default: its address.
+    #[doc(hidden)]
     fn instance_id(&self) -> usize {
         std::ptr::from_ref(self).addr()
     }
