@@ -12,7 +12,8 @@ use crate::cost::Unit;
 pub struct Quota {
     /// What it counts.
     pub unit: Unit,
-    /// How much it holds when it is full, if that is known.
+    /// How much it holds when it is full, if that is known. A provider's `limit` header says so, and
+    /// a [`Rate`](crate::leaky_bucket::Rate::quota) that matches it has this as its `quota`.
     pub limit: Option<u64>,
     /// How much is left.
     pub remaining: u64,

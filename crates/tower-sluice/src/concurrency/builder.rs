@@ -101,37 +101,6 @@ impl<M, C, H> Builder<M, C, H> {
     }
 
     /// How long a request keeps its slot: see [`Hold`](super::Hold). Default: [`UntilResponse`].
-    ///
-    /// This `Hold` keeps the slot for as long as the caller keeps a cursor:
-    ///
-    /// ```
-    /// use tower::{BoxError, Layer, ServiceExt, service_fn};
-    /// use tower_sluice::AdaptiveConcurrencyLimitLayer;
-    /// use tower_sluice::concurrency::{Hold, Slot};
-    ///
-    /// struct Cursor;
-    ///
-    /// #[derive(Clone)]
-    /// struct WhileOpen;
-    ///
-    /// impl Hold<Cursor> for WhileOpen {
-    ///     type Response = (Cursor, Slot);
-    ///
-    ///     fn hold(&self, cursor: Cursor, slot: Slot) -> (Cursor, Slot) {
-    ///         (cursor, slot)
-    ///     }
-    /// }
-    ///
-    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), BoxError> {
-    /// let limit = AdaptiveConcurrencyLimitLayer::builder().hold(WhileOpen).build()?;
-    /// let database = limit.layer(service_fn(|()| async { Ok::<_, BoxError>(Cursor) }));
-    ///
-    /// let open = database.oneshot(()).await?;
-    /// assert_eq!(limit.handle().snapshot().in_flight, 1);
-    /// drop(open);
-    /// assert_eq!(limit.handle().snapshot().in_flight, 0);
-    /// # Ok(()) }
-    /// ```
     pub fn hold<H2>(self, hold: H2) -> Builder<M, C, H2> {
         Builder { settings: self.settings, mode: self.mode, classifier: self.classifier, hold }
     }

@@ -175,6 +175,37 @@ impl Drop for Slot {
 ///
 /// Implement it to hand the slot to a stream of your own, and call [`Slot::first_data`] when the
 /// first item arrives.
+///
+/// This one keeps the slot for as long as the caller keeps a cursor:
+///
+/// ```
+/// use tower::{BoxError, Layer, ServiceExt, service_fn};
+/// use tower_sluice::AdaptiveConcurrencyLimitLayer;
+/// use tower_sluice::concurrency::{Hold, Slot};
+///
+/// struct Cursor;
+///
+/// #[derive(Clone)]
+/// struct WhileOpen;
+///
+/// impl Hold<Cursor> for WhileOpen {
+///     type Response = (Cursor, Slot);
+///
+///     fn hold(&self, cursor: Cursor, slot: Slot) -> (Cursor, Slot) {
+///         (cursor, slot)
+///     }
+/// }
+///
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), BoxError> {
+/// let limit = AdaptiveConcurrencyLimitLayer::builder().hold(WhileOpen).build()?;
+/// let database = limit.layer(service_fn(|()| async { Ok::<_, BoxError>(Cursor) }));
+///
+/// let open = database.oneshot(()).await?;
+/// assert_eq!(limit.handle().snapshot().in_flight, 1);
+/// drop(open);
+/// assert_eq!(limit.handle().snapshot().in_flight, 0);
+/// # Ok(()) }
+/// ```
 #[diagnostic::on_unimplemented(
     message = "`{Self}` can't hold a slot in a response of type `{T}`",
     note = "`BodyHold` takes an `http::Response`, or with the feature `reqwest` a `reqwest::Response`"

@@ -114,6 +114,11 @@ impl VectorRequestConfig {
     }
 
     /// Builds the stack, with `name` on its metrics and `classifier` judging its results.
+    ///
+    /// # Errors
+    ///
+    /// If `name` is invalid, or a limit, the rate or a setting of `adaptive_concurrency` is out of
+    /// its range. The error names the setting.
     pub fn build<C: Clone>(
         &self,
         name: &str,

@@ -130,27 +130,7 @@ impl<M, C> Builder<M, C> {
         self
     }
 
-    /// Takes slots from `source`, in place of the in-process pacer.
-    ///
-    /// A source makes a [`Schedule`](super::source::Schedule) for the bucket, and for each key. This
-    /// one uses the usual pacer, and lets nothing leave in the first minute:
-    ///
-    /// ```
-    /// use std::time::Duration;
-    /// use tower_sluice::LeakyBucketLayer;
-    /// use tower_sluice::leaky_bucket::source::{Schedule, Setup};
-    ///
-    /// fn after_a_minute(setup: Setup<'_>) -> Box<dyn Schedule> {
-    ///     let mut pacer = setup.pacer();
-    ///     pacer.pause(Duration::from_secs(60));
-    ///     Box::new(pacer)
-    /// }
-    ///
-    /// let builder = LeakyBucketLayer::builder().rate(10, Duration::from_secs(1));
-    /// let bucket = builder.slot_source(after_a_minute).build()?;
-    /// assert!(bucket.acquire().now().is_err());
-    /// # Ok::<(), tower_sluice::InvalidSetting>(())
-    /// ```
+    /// Takes slots from `source`, in place of the in-process pacer. See [`SlotSource`].
     pub fn slot_source(mut self, source: impl SlotSource) -> Self {
         self.settings.own.source = Some(Arc::new(source));
         self

@@ -32,6 +32,56 @@ impl Correction {
 /// The bucket calls [`next_slot_for_cost`](Self::next_slot_for_cost), [`charge_cost`](Self::charge_cost) and
 /// [`correct`](Self::correct). By default these pass on to the simpler methods, which are all that
 /// an even rate needs. For more, see [`Feature`](super::source::Feature).
+///
+/// This one keeps the usual pace, and lets nothing leave once a budget is spent:
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_sluice::leaky_bucket::source::{Demand, NextSlot, Pacer, Schedule, Setup};
+/// use tower_sluice::{LeakyBucketLayer, leaky_bucket::Rate};
+///
+/// struct Budget {
+///     pacer: Pacer,
+///     left: u64,
+/// }
+///
+/// impl Schedule for Budget {
+///     fn next_slot(&mut self, now: Duration, ahead: Demand) -> NextSlot {
+///         if ahead.cost < self.left { self.pacer.next_slot(now, ahead) } else { NextSlot::Unavailable }
+///     }
+///
+///     fn charge(&mut self, now: Duration, cost: u64) {
+///         self.left = self.left.saturating_sub(cost);
+///         self.pacer.charge(now, cost);
+///     }
+///
+///     fn settle(&mut self, now: Duration, estimated: u64, actual: u64) {
+///         self.left = self.left.saturating_add(estimated).saturating_sub(actual);
+///         self.pacer.settle(now, estimated, actual);
+///     }
+///
+///     fn set_rates(&mut self, now: Duration, rates: &[Rate]) {
+///         self.pacer.set_rates(now, rates);
+///     }
+///
+///     fn pause(&mut self, until: Duration) {
+///         self.pacer.pause(until);
+///     }
+/// }
+///
+/// fn two_in_all(setup: Setup<'_>) -> Box<dyn Schedule> {
+///     Box::new(Budget { pacer: setup.pacer(), left: 2 })
+/// }
+///
+/// # #[tokio::main(flavor = "current_thread", start_paused = true)]
+/// # async fn main() -> Result<(), tower::BoxError> {
+/// let builder = LeakyBucketLayer::builder().rate(10, Duration::from_secs(1));
+/// let bucket = builder.slot_source(two_in_all).build()?;
+/// bucket.acquire().await?;
+/// bucket.acquire().await?;
+/// assert!(bucket.acquire().await.is_err());
+/// # Ok(()) }
+/// ```
 pub trait Schedule: Send {
     /// When a request may leave if `ahead` leaves before it. This charges nothing.
     fn next_slot(&mut self, now: Duration, ahead: Demand) -> NextSlot;

@@ -16,11 +16,34 @@ use crate::InvalidSetting;
 pub use crate::admission::{Demand, NextSlot};
 
 /// Makes the [`Schedule`] of a bucket, or of each of its keys. Closures implement it.
+///
+/// This one uses the usual pacer, and lets nothing leave in the first minute:
+///
+/// ```
+/// use std::time::Duration;
+/// use tower_sluice::LeakyBucketLayer;
+/// use tower_sluice::leaky_bucket::source::{Schedule, Setup};
+///
+/// fn after_a_minute(setup: Setup<'_>) -> Box<dyn Schedule> {
+///     let mut pacer = setup.pacer();
+///     pacer.pause(Duration::from_secs(60));
+///     Box::new(pacer)
+/// }
+///
+/// let builder = LeakyBucketLayer::builder().rate(10, Duration::from_secs(1));
+/// let bucket = builder.slot_source(after_a_minute).build()?;
+/// assert!(bucket.acquire().now().is_err());
+/// # Ok::<(), tower_sluice::InvalidSetting>(())
+/// ```
 pub trait SlotSource: Send + Sync + 'static {
     /// Makes one schedule. It may be called outside a runtime.
     fn open(&self, setup: Setup<'_>) -> Box<dyn Schedule>;
 
     /// Checks the source's settings, for `build()`.
+    ///
+    /// # Errors
+    ///
+    /// If one is out of its range. `build()` then fails with that error.
     fn validate(&self) -> Result<(), InvalidSetting> {
         Ok(())
     }

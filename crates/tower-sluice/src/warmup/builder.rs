@@ -144,51 +144,7 @@ impl<D, I, C, H> Builder<D, I, C, H> {
     ///
     /// Warm-ups in one store need different names, and a renamed one starts again.
     ///
-    /// A [`Store`] of your own needs only a load and a compare-and-swap. This one is in memory:
-    ///
-    /// ```
-    /// use std::{collections::HashMap, sync::Mutex};
-    /// use tower_sluice::WarmupRoutingLayer;
-    /// use tower_sluice::warmup::store::{Loaded, Record, Store, StoreFuture, StoreKey};
-    ///
-    /// #[derive(Default)]
-    /// struct Memory(Mutex<HashMap<(String, Option<String>), Record>>);
-    ///
-    /// fn owned(key: StoreKey<'_>) -> (String, Option<String>) {
-    ///     (key.name.into(), key.key.map(String::from))
-    /// }
-    ///
-    /// impl Store for Memory {
-    ///     fn load<'a>(&'a self, key: StoreKey<'a>) -> StoreFuture<'a, Loaded> {
-    ///         let record = self.0.lock().unwrap().get(&owned(key)).cloned();
-    ///         Box::pin(async { Ok(Loaded::new(record, None)) })
-    ///     }
-    ///
-    ///     fn swap<'a>(
-    ///         &'a self,
-    ///         key: StoreKey<'a>,
-    ///         expected: Option<u64>,
-    ///         record: &'a Record,
-    ///     ) -> StoreFuture<'a, bool> {
-    ///         let mut records = self.0.lock().unwrap();
-    ///         let is_current = records.get(&owned(key)).map(Record::id) == expected;
-    ///         if is_current {
-    ///             records.insert(owned(key), record.clone());
-    ///         }
-    ///         Box::pin(async move { Ok(is_current) })
-    ///     }
-    ///
-    ///     fn is_multi_process(&self) -> bool {
-    ///         false
-    ///     }
-    /// }
-    ///
-    /// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
-    /// # let backend = ();
-    /// let layer = WarmupRoutingLayer::builder().store(Memory::default()).dedicated(backend).build()?;
-    /// layer.handle().sync().await?;
-    /// # Ok(()) }
-    /// ```
+    /// [`Store`] shows how to write your own.
     pub fn store(mut self, store: impl Store) -> Self {
         self.settings.store = Some(Arc::new(store));
         self

@@ -60,7 +60,8 @@ impl serde::Serialize for MemberName {
     }
 }
 
-/// Sees each result, with the backend that it came from. Closures implement it.
+/// Sees each result, with the backend that it came from. Closures implement it: see
+/// [`Builder::on_result`](super::Builder::on_result) for an example.
 #[diagnostic::on_unimplemented(
     message = "`{Self}` is not a hook for responses of type `{T}`",
     note = "a closure must take `Backend` and `&mut Result<{T}, BoxError>`"

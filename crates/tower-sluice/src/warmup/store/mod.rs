@@ -33,6 +33,52 @@ pub type StoreFuture<'a, T> = Pin<Box<dyn Future<Output = Result<T, StoreError>>
 /// All the rules of a warm-up run in the layer, which loads a record, changes it, and swaps it in
 /// unless another process came first. Its methods must end by themselves, with a timeout if need
 /// be.
+///
+/// One of your own needs only a load and a compare-and-swap. This one is in memory:
+///
+/// ```
+/// use std::{collections::HashMap, sync::Mutex};
+/// use tower_sluice::WarmupRoutingLayer;
+/// use tower_sluice::warmup::store::{Loaded, Record, Store, StoreFuture, StoreKey};
+///
+/// #[derive(Default)]
+/// struct Memory(Mutex<HashMap<(String, Option<String>), Record>>);
+///
+/// fn owned(key: StoreKey<'_>) -> (String, Option<String>) {
+///     (key.name.into(), key.key.map(String::from))
+/// }
+///
+/// impl Store for Memory {
+///     fn load<'a>(&'a self, key: StoreKey<'a>) -> StoreFuture<'a, Loaded> {
+///         let record = self.0.lock().unwrap().get(&owned(key)).cloned();
+///         Box::pin(async { Ok(Loaded::new(record, None)) })
+///     }
+///
+///     fn swap<'a>(
+///         &'a self,
+///         key: StoreKey<'a>,
+///         expected: Option<u64>,
+///         record: &'a Record,
+///     ) -> StoreFuture<'a, bool> {
+///         let mut records = self.0.lock().unwrap();
+///         let is_current = records.get(&owned(key)).map(Record::id) == expected;
+///         if is_current {
+///             records.insert(owned(key), record.clone());
+///         }
+///         Box::pin(async move { Ok(is_current) })
+///     }
+///
+///     fn is_multi_process(&self) -> bool {
+///         false
+///     }
+/// }
+///
+/// # #[tokio::main(flavor = "current_thread")] async fn main() -> Result<(), tower::BoxError> {
+/// # let backend = ();
+/// let layer = WarmupRoutingLayer::builder().store(Memory::default()).dedicated(backend).build()?;
+/// layer.handle().sync().await?;
+/// # Ok(()) }
+/// ```
 pub trait Store: Send + Sync + 'static {
     /// The record under `key`, if there is one. One that can't be read is an error, never `None`.
     fn load<'a>(&'a self, key: StoreKey<'a>) -> StoreFuture<'a, Loaded>;
