@@ -161,7 +161,7 @@ impl Cast {
             }
         }
         let plan = self.scenario.warmup.as_ref().and_then(|it| it.plan.as_ref());
-        if plan.is_some_and(|plan| plan.stages().iter().any(|it| it.percentage().is_some())) {
+        if plan.is_some_and(|plan| plan.stages().iter().any(|it| it.as_percent().is_some())) {
             engine::spawn(self.clone().watch_shares());
         } else {
             engine::spawn(self.clone().watch_windows());

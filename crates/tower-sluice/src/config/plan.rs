@@ -75,7 +75,7 @@ fn stage_of(percent: Option<f64>, caps: impl IntoIterator<Item = Rate>) -> Optio
 }
 
 impl Setting for Stage {
-    const ALLOWED: &'static str = "a cap such as 350/h with no burst or unit, a share such as 5%, \
+    const ALLOWED: &'static str = "a cap such as 350/h with no burst or unit, a percentage such as 5%, \
                                    or a table with percent, per_hour, per_day or caps";
     const MAX_COUNT: usize = 10_000;
 

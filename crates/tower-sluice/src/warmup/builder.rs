@@ -215,7 +215,7 @@ impl<D, I, C, H> Builder<D, I, C, H> {
     /// Keeps each user on one side: a hash of the user's text takes the place of the coin.
     ///
     /// The hash is the same in every process and release, and those who have moved stay moved as the
-    /// share grows. It includes the layer's [`name`](Self::name), so rollouts with different names
+    /// percentage grows. It includes the layer's [`name`](Self::name), so rollouts with different names
     /// pick different users. A cap, a rest or an unready backend still sends a moved user to shared.
     pub fn sticky_by<Req, U: Display>(
         mut self,
@@ -352,7 +352,12 @@ impl Settings {
     fn overall_plan(&self) -> Result<Option<Plan>, InvalidSetting> {
         let Some(caps) = self.overall_cap.clone() else { return Ok(None) };
         require(self.has_keys, "overall_cap", format_args!("set"), "used together with `key`")?;
-        require(caps.percentage().is_none(), "overall_cap", format_args!("a share"), "caps alone")?;
+        require(
+            caps.as_percent().is_none(),
+            "overall_cap",
+            format_args!("a percentage"),
+            "caps alone",
+        )?;
         caps.validate("overall_cap")?;
         let plan = Plan::unchecked([caps]).ending(Ending::KeepLastCap).step_back_when_idle(DAY, 0);
         Ok(Some(plan.windows(self.plan.windows).revision(self.plan.revision)))

@@ -20,7 +20,7 @@
 //! # Ok(()) }
 //! ```
 //!
-//! Each request tosses a coin, whose bias is the stage's [share](Stage::percent), or is set by a
+//! Each request tosses a coin, whose bias is the stage's [percentage](Stage::percent), or is set by a
 //! [`Pid`] so that the cap is spread over its window. A guard behind the coin makes sure that no cap
 //! is ever exceeded. The router adds no wait and sends each request exactly once.
 

@@ -248,7 +248,7 @@ struct Offers<'a, F> {
 }
 
 impl<F: FnMut(&Destination) -> bool> Offers<'_, F> {
-    /// A share is met by first offers alone, so later ones have a `weight` of 0.
+    /// A percentage is met by first offers alone, so later ones have a `weight` of 0.
     fn make(&mut self, member: &Destination, weight: usize) -> Option<Ticket> {
         member.start();
         let offer = Offer { weight: weight as f64, ..self.offer };

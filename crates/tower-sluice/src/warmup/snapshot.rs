@@ -20,7 +20,7 @@ pub struct Snapshot {
     pub stage: usize,
     /// The number of stages in the plan.
     pub stage_count: usize,
-    /// The share of requests that is in force, in percent, if there is one.
+    /// The percentage of requests that is in force, if there is one.
     pub percent: Option<f64>,
     /// The caps in force, shortest window first.
     pub windows: Vec<WindowSnapshot>,
@@ -91,7 +91,7 @@ pub enum Status {
     StoreFailing(String),
     /// It was shut down through a handle. All traffic goes to shared.
     ShutDown,
-    /// A stage with a share needs this many more successes.
+    /// A stage with a percentage needs this many more successes.
     NeedsOutcomes(u64),
     /// Dedicated looks worse than shared, and the stage is held until that is settled.
     WorseThanShared,

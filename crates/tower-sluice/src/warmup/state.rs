@@ -385,7 +385,7 @@ impl State {
         if let Some(evidence) = self.sampler.as_mut().and_then(|it| it.take(now, &rules.health)) {
             self.apply(Change::Compared(evidence), rules);
         }
-        // A share needs no lease, so nothing else would keep it from running ahead of a failing store.
+        // A percentage needs no lease, so nothing else would keep it from running ahead of a failing store.
         if self.progress.percent.is_some()
             && self.lease.as_ref().is_some_and(|it| it.error.is_some())
         {
@@ -403,7 +403,7 @@ impl State {
     fn steer(&mut self, rules: &Rules) {
         self.steering.steer(&self.progress, self.percent(), self.unspent(), &rules.controller);
         let lease_expires = self.lease.as_ref().map(|lease| lease.expires_at());
-        // A stage with a share ends at any time, where others end with a window.
+        // A stage with a percentage ends at any time, where others end with a window.
         let stage_ends =
             self.progress.percent.and_then(|_| self.progress.next_stage_at(&self.plan));
         let next_tick = &mut self.steering.next_tick;

@@ -245,7 +245,7 @@ fn rollouts_load() {
         900
     );
     assert_refused::<Plan>("stages = ['150%']", &["stages[0].percent", "at most 100"]);
-    assert_refused::<Plan>("stages = [5]", &["a share such as 5%"]);
+    assert_refused::<Plan>("stages = [5]", &["a percentage such as 5%"]);
 }
 
 #[test]

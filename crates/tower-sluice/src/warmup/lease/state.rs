@@ -95,7 +95,7 @@ impl LeaseState {
     }
 
     /// In a fleet, limits are lifted only when the store says so: another process may have held
-    /// the stage. These are the caps and the share that it last had.
+    /// the stage. These are the caps and the percentage that it last had.
     #[inline]
     pub(crate) fn store_has_caps(&self) -> bool {
         self.is_multi_process && self.seen.is_none_or(|seen| seen.has_caps)
@@ -202,7 +202,7 @@ impl LeaseState {
         self.journal.add(at, change);
     }
 
-    /// The warm-up has moved to another share, or its health has changed.
+    /// The warm-up has moved to another percentage, or its health has changed.
     pub(crate) fn note_milestone(&mut self) {
         self.journal.seal();
         self.sync_wanted = true;

@@ -1,7 +1,7 @@
 //! Judging the dedicated backend against shared.
 //!
 //! Only outcomes from the same moment are compared, so an incident that hits both backends, or a
-//! share that changes, says nothing against either.
+//! percentage that changes, says nothing against either.
 
 use std::{mem, time::Duration};
 

@@ -13,7 +13,7 @@ pub(crate) const DEFAULT_MIN_OUTCOMES: u64 = 100;
 #[non_exhaustive]
 pub enum Advance {
     /// Successful sends have used 90% of one of the stage's caps, in one window. For a stage with
-    /// a share, [`Plan::min_outcomes`] successes are enough too.
+    /// a percentage, [`Plan::min_outcomes`] successes are enough too.
     #[default]
     Volume,
     /// Time alone.
@@ -39,14 +39,14 @@ pub enum Ending {
     /// All traffic goes to the dedicated backend.
     #[default]
     AllDedicated,
-    /// The last stage's caps and share stay.
+    /// The last stage's caps and percentage stay.
     KeepLastCap,
 }
 
 /// The stages of a warm-up. Cheap to clone.
 ///
 /// The default has 14: 1,000 a day and 200 an hour at first, and then 1.5 times more in each.
-/// Stages are numbered from 0. One with no share ends at a boundary of its longest window.
+/// Stages are numbered from 0. One with no percentage ends at a boundary of its longest window.
 ///
 /// ```
 /// use tower_sluice::warmup::{Ending, Plan, Stage};
@@ -75,7 +75,7 @@ impl Plan {
     ///
     /// # Errors
     ///
-    /// There are too few or too many stages, or a cap or a share is out of range.
+    /// There are too few or too many stages, or a cap or a percentage is out of range.
     pub fn new(stages: impl IntoIterator<Item = Stage>) -> Result<Self, InvalidSetting> {
         let plan = Self::unchecked(stages.into_iter().take(MAX_STAGES + 1));
         check_count(plan.stages.len())?;
@@ -85,7 +85,7 @@ impl Plan {
         Ok(plan)
     }
 
-    /// A plan of `stages` stages, each with `factor` times the caps and share of the one before.
+    /// A plan of `stages` stages, each with `factor` times the caps and percentage of the one before.
     ///
     /// # Errors
     ///
@@ -116,7 +116,7 @@ impl Plan {
         Self { min_stage_length, ..self }
     }
 
-    /// How many requests must succeed in a stage with a share before it can end. They are counted
+    /// How many requests must succeed in a stage with a percentage before it can end. They are counted
     /// afresh after a rest. Default: 100.
     pub fn min_outcomes(self, min_outcomes: u64) -> Self {
         Self { min_outcomes, ..self }
@@ -186,7 +186,7 @@ impl Plan {
     }
 
     pub(crate) fn percent(&self, stage: usize) -> Option<f64> {
-        self.in_force(stage)?.percentage()
+        self.in_force(stage)?.as_percent()
     }
 
     /// `None` when the plan has ended.

@@ -45,7 +45,7 @@ impl Default for Plan {
 }
 
 impl Plan {
-    /// A rollout by share: 1, 5, 10, 25, 50 and 75 percent, for ten minutes each, and then all.
+    /// A rollout by percentage: 1, 5, 10, 25, 50 and 75 percent, for ten minutes each, and then all.
     ///
     /// Below about 17 requests a second it takes longer, since each stage needs 100 successes.
     pub fn one_hour() -> Self {

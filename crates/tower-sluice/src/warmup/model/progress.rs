@@ -33,7 +33,7 @@ pub(crate) struct Progress {
     pub(crate) stage_since: Duration,
     /// Whether the stage has had the volume, or the successes, that it needs.
     pub(crate) met: bool,
-    /// The stage's share of the requests, if it has one, and how many of those have succeeded.
+    /// The stage's percentage of the requests, if it has one, and how many of those have succeeded.
     pub(crate) percent: Option<f64>,
     pub(crate) successes: u64,
     /// Shortest first, and none if nothing is capped.
@@ -98,7 +98,7 @@ impl Progress {
         }
         while let Some(boundary) = self.next_stage_at(plan).filter(|&boundary| boundary <= now) {
             self.pass_time(boundary);
-            // A stage with a share can end in the middle of its windows, which then go on.
+            // A stage with a percentage can end in the middle of its windows, which then go on.
             let ends_with_its_windows = self.percent.is_none();
             self.enter(self.stage + 1, plan);
             self.signals.start_next_stage();
@@ -161,7 +161,7 @@ impl Progress {
         self.rest.is_some_and(|rest| self.now < rest.until)
     }
 
-    /// Whether the plan has ended, and has left no cap and no share.
+    /// Whether the plan has ended, and has left no cap and no percentage.
     #[inline]
     pub(crate) fn is_unlimited(&self) -> bool {
         self.windows.is_empty() && self.percent.is_none()
@@ -228,7 +228,7 @@ impl Progress {
 
     fn pass_time(&mut self, to: Duration) {
         let to = to.max(self.now);
-        // A hold doesn't count toward the stage's length. With no share, that goes by whole windows.
+        // A hold doesn't count toward the stage's length. With no percentage, that goes by whole windows.
         if self.is_held() {
             let held = match self.windows.last().filter(|_| self.percent.is_none()) {
                 Some(longest) => whole(to.saturating_sub(longest.start), longest.cap.window).1,

@@ -46,14 +46,14 @@ impl Allowance {
     }
 }
 
-/// One step of a [`Plan`](super::Plan): a share of the traffic, caps, or both. All hold at once.
+/// One step of a [`Plan`](super::Plan): a percentage of the traffic, caps, or both. All hold at once.
 ///
 /// ```
 /// use tower_sluice::warmup::Stage;
 ///
 /// let by_caps = Stage::per_day(9_000).and_per_hour(500);
-/// let by_share = Stage::percent(5.0).and_per_hour(20_000);
-/// assert_eq!((by_caps.percentage(), by_share.percentage()), (None, Some(5.0)));
+/// let by_percent = Stage::percent(5.0).and_per_hour(20_000);
+/// assert_eq!((by_caps.as_percent(), by_percent.as_percent()), (None, Some(5.0)));
 /// ```
 #[derive(Clone, Debug, PartialEq)]
 #[must_use]
@@ -69,7 +69,7 @@ impl Stage {
     ///
     /// The stage ends once it has lasted its minimum length and has had the plan's
     /// [`min_outcomes`](super::Plan::min_outcomes). Caps that are added to it are not spread over
-    /// their windows: the share is sent until one of them is spent.
+    /// their windows: the percentage is sent until one of them is spent.
     pub fn percent(percent: f64) -> Self {
         Self { caps: Vec::new(), percent: Some(percent), min_length: None }
     }
@@ -117,12 +117,12 @@ impl Stage {
         &self.caps
     }
 
-    /// The share of requests in percent, if the stage has one.
-    pub fn percentage(&self) -> Option<f64> {
+    /// The percentage of requests, if the stage has one.
+    pub fn as_percent(&self) -> Option<f64> {
         self.percent
     }
 
-    /// The stage with this share and these limits and windows, unless it would have neither.
+    /// The stage with this percentage and these limits and windows, unless it would have neither.
     #[cfg(feature = "serde")]
     pub(crate) fn of(
         percent: Option<f64>,

@@ -83,7 +83,7 @@ impl Steering {
     }
 
     /// Tosses the coin, or takes a sticky user's `fraction` as the toss. The request stands for
-    /// `weight` requests of the traffic that a share is measured in.
+    /// `weight` requests of the traffic that a percentage is measured in.
     #[inline]
     pub(crate) fn toss(&mut self, fraction: Option<f64>, weight: f64) -> bool {
         let probability = match self.target {

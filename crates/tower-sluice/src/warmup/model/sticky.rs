@@ -27,7 +27,7 @@ impl StableHash {
         Self(bits ^ (bits >> 31))
     }
 
-    /// From 0 up to 1. A user has moved once the share is above this.
+    /// From 0 up to 1. A user has moved once the percentage is above this.
     pub(crate) fn fraction(self) -> f64 {
         (self.0 >> 11) as f64 / (1u64 << 53) as f64
     }

@@ -71,7 +71,7 @@ impl StoredPlan {
         let stage = |stage: &Stage| StoredStage {
             caps: stage.caps().iter().map(|cap| (cap.limit, cap.window.into())).collect(),
             min_length: stage.min_length.map(Into::into),
-            percent: stage.percentage(),
+            percent: stage.as_percent(),
         };
         Self {
             revision: plan.revision,
@@ -95,7 +95,7 @@ impl StoredPlan {
             Some(stage)
         };
         let stages: Option<Vec<_>> = self.stages.into_iter().map(stage).collect();
-        let plan = Plan::new(stages.ok_or("a stage has no cap and no share")?)
+        let plan = Plan::new(stages.ok_or("a stage has no cap and no percentage")?)
             .map_err(|error| error.to_string())?
             .revision(self.revision)
             .min_outcomes(self.min_outcomes.unwrap_or(DEFAULT_MIN_OUTCOMES))
