@@ -28,7 +28,7 @@ async fn successes_add_up_over_nodes_and_a_rollback_and_a_restart_reach_all() {
         node.synced().await;
         while node.offer() < 50 {}
     }
-    assert_eq!(first.synced().await, (0, Status::NeedsOutcomes(50)));
+    assert_eq!(first.synced().await, (0, Status::NeedsSuccesses(50)));
     second.synced().await;
     assert_eq!(first.synced().await.0, 1);
 
@@ -37,7 +37,7 @@ async fn successes_add_up_over_nodes_and_a_rollback_and_a_restart_reach_all() {
     assert_eq!((second.synced().await.1, second.offer()), (Status::RolledBack, 50));
     second.handle.restart();
     second.synced().await;
-    assert_eq!(first.synced().await, (0, Status::NeedsOutcomes(100)));
+    assert_eq!(first.synced().await, (0, Status::NeedsSuccesses(100)));
 }
 
 #[tokio::test]

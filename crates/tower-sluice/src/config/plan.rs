@@ -111,7 +111,7 @@ table! {
         stages: Vec<Stage>,
         exponential: Exponential,
         min_stage_length: Duration,
-        min_outcomes: u64,
+        min_successes: u64,
         advance: Advance,
         windows: Windows,
         ending: Ending,
@@ -147,7 +147,7 @@ impl PlanTable {
             }
         }?;
         plan = set(plan, self.min_stage_length, Plan::min_stage_length);
-        plan = set(plan, self.min_outcomes, Plan::min_outcomes);
+        plan = set(plan, self.min_successes, Plan::min_successes);
         plan = set(plan, self.advance, Plan::advance);
         plan = set(plan, self.windows, Plan::windows);
         plan = set(plan, self.ending, Plan::ending);

@@ -92,7 +92,7 @@ pub enum Status {
     /// It was shut down through a handle. All traffic goes to shared.
     ShutDown,
     /// A stage with a percentage needs this many more successes.
-    NeedsOutcomes(u64),
+    NeedsSuccesses(u64),
     /// Dedicated looks worse than shared, and the stage is held until that is settled.
     WorseThanShared,
     /// It kept failing. All traffic goes to shared until it is [restarted](super::Handle::restart).
@@ -117,7 +117,7 @@ impl Status {
             let at = progress.next_stage_at(plan).unwrap_or(Duration::MAX);
             Self::AdvancesIn(at.saturating_sub(progress.now))
         } else if progress.percent.is_some() {
-            Self::NeedsOutcomes(plan.min_outcomes.saturating_sub(progress.successes))
+            Self::NeedsSuccesses(plan.min_successes.saturating_sub(progress.successes))
         } else {
             Self::NeedsVolume
         }

@@ -224,7 +224,7 @@ fn rollouts_load() {
     assert_eq!(read::<WarmupRoutingConfig>("plan = 'one-hour'").plan, Some(Plan::one_hour()));
     let config: WarmupRoutingConfig = read(
         "overall_cap = { per_day = 900 }
-         plan = { stages = ['0.5%', '5 %', { percent = 25, per_hour = 70 }], min_outcomes = 7 }
+         plan = { stages = ['0.5%', '5 %', { percent = 25, per_hour = 70 }], min_successes = 7 }
          [health]
          judge_against_shared = true
          max_failure_ratio = 3
@@ -233,7 +233,7 @@ fn rollouts_load() {
          watch_after_end = true",
     );
     let stages = [Stage::percent(0.5), Stage::percent(5.0), Stage::percent(25.0).and_per_hour(70)];
-    assert_eq!(config.plan, Some(Plan::new(stages).unwrap().min_outcomes(7)));
+    assert_eq!(config.plan, Some(Plan::new(stages).unwrap().min_successes(7)));
     let health = Health::default().judge_against_shared().max_failure_ratio(3.0);
     assert_eq!(
         config.health,

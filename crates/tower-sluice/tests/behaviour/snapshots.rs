@@ -28,7 +28,7 @@ async fn the_snapshots_of_all_three_layers_serialize() {
     let warmup = to_value(warmup.handle().snapshot()).unwrap();
     assert_eq!(
         [&warmup["percent"], &warmup["status"]],
-        [&json!(5.0), &json!({"needs_outcomes": 100})]
+        [&json!(5.0), &json!({"needs_successes": 100})]
     );
     assert_eq!(warmup["windows"][0]["remaining"], 350);
 }

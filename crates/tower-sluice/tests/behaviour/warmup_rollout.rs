@@ -60,7 +60,7 @@ async fn a_share_needs_its_time_and_its_successes_and_a_pause_adds_to_neither() 
     let rig = Rig::new(rollout(plan([Stage::percent(100.0)]).min_stage_length(HOUR)));
     rig.offer(99).await;
     sleep(DAY).await;
-    assert_eq!(rig.handle.snapshot().status, Status::NeedsOutcomes(1));
+    assert_eq!(rig.handle.snapshot().status, Status::NeedsSuccesses(1));
     rig.offer(1).await;
     sleep(ms(1)).await;
     assert_eq!(rig.stage(), 1);
@@ -103,7 +103,7 @@ fn bad_rollout_settings_are_named() {
     }
     let health = |health| rollout(shares()).health(health);
     for (builder, setting) in [
-        (rollout(shares().min_outcomes(0)), "min_outcomes"),
+        (rollout(shares().min_successes(0)), "min_successes"),
         (health(Health::default().roll_back_after(0)), "roll_back_after"),
         (health(Health::default().max_failure_ratio(1.0)), "max_failure_ratio"),
         (health(Health::default().max_latency_ratio(f64::NAN)), "max_latency_ratio"),

@@ -48,7 +48,7 @@ async fn version_2_is_written_only_for_what_an_older_release_would_get_wrong() {
 }
 
 fn fixture_plan() -> Plan {
-    plan([Stage::percent(10.0), Stage::percent(50.0).and_per_hour(5_000)]).min_outcomes(1_000)
+    plan([Stage::percent(10.0), Stage::percent(50.0).and_per_hour(5_000)]).min_successes(1_000)
 }
 
 #[tokio::test(start_paused = true)]
@@ -60,7 +60,7 @@ async fn version_2_of_the_format_opens_whole() {
         keyed(host.stored(rollout(fixture_plan()).name("region")), &Backend::instant());
     let going = handle.peek(1).await.unwrap().unwrap();
     assert_eq!((going.stage, going.percent, going.windows[0].sent), (1, Some(50.0), 471));
-    assert_eq!(going.status, Status::NeedsOutcomes(529));
+    assert_eq!(going.status, Status::NeedsSuccesses(529));
     assert!((going.comparison.unwrap().slower_share - 0.140).abs() < 0.001);
     let failed = handle.peek(2).await.unwrap().unwrap();
     assert_eq!((failed.status, failed.setbacks), (Status::RolledBack, 1));

@@ -109,7 +109,7 @@ impl Progress {
                 }
                 if self.percent.is_some() {
                     self.successes = self.successes.saturating_add(successes);
-                    self.met |= self.successes >= plan.min_outcomes;
+                    self.met |= self.successes >= plan.min_successes;
                 }
                 // If shared gets no traffic any more, no evidence can come that would end a doubt.
                 if let Some((evidence, updated_at)) = self.evidence.as_deref_mut()

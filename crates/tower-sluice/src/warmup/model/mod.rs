@@ -22,7 +22,7 @@ pub(crate) use self::{
     campaigns::Campaigns,
     comparison::Evidence,
     health::{Rest, Setbacks, Signals},
-    plan::DEFAULT_MIN_OUTCOMES,
+    plan::DEFAULT_MIN_SUCCESSES,
     progress::LastUse,
     window::{Lull, SLICES, Slices, Window},
 };

@@ -6,14 +6,14 @@ use super::stage::{Allowance, Cap, DAY, Stage};
 use crate::{InvalidSetting, error::require};
 
 const MAX_STAGES: usize = 10_000;
-pub(crate) const DEFAULT_MIN_OUTCOMES: u64 = 100;
+pub(crate) const DEFAULT_MIN_SUCCESSES: u64 = 100;
 
 /// What moves a plan to its next stage, once the minimum length has passed.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Advance {
     /// Successful sends have used 90% of one of the stage's caps, in one window. For a stage with
-    /// a percentage, [`Plan::min_outcomes`] successes are enough too.
+    /// a percentage, [`Plan::min_successes`] successes are enough too.
     #[default]
     Volume,
     /// Time alone.
@@ -60,7 +60,7 @@ pub enum Ending {
 pub struct Plan {
     stages: Arc<[Stage]>,
     pub(crate) min_stage_length: Duration,
-    pub(crate) min_outcomes: u64,
+    pub(crate) min_successes: u64,
     pub(crate) advance: Advance,
     pub(crate) windows: Windows,
     pub(crate) ending: Ending,
@@ -100,7 +100,7 @@ impl Plan {
         Self {
             stages: stages.into_iter().collect(),
             min_stage_length: DAY,
-            min_outcomes: DEFAULT_MIN_OUTCOMES,
+            min_successes: DEFAULT_MIN_SUCCESSES,
             advance: Advance::default(),
             windows: Windows::default(),
             ending: Ending::default(),
@@ -118,8 +118,8 @@ impl Plan {
 
     /// How many requests must succeed in a stage with a percentage before it can end. They are counted
     /// afresh after a rest. Default: 100.
-    pub fn min_outcomes(self, min_outcomes: u64) -> Self {
-        Self { min_outcomes, ..self }
+    pub fn min_successes(self, min_successes: u64) -> Self {
+        Self { min_successes, ..self }
     }
 
     /// What moves the plan on. Default: volume.
@@ -166,7 +166,7 @@ impl Plan {
 
     pub(crate) fn validate(&self) -> Result<(), InvalidSetting> {
         self.check_stage("start_at", self.first_stage)?;
-        require(self.min_outcomes >= 1, "min_outcomes", self.min_outcomes, "at least 1")?;
+        require(self.min_successes >= 1, "min_successes", self.min_successes, "at least 1")?;
         require(!self.idle_spell.is_zero(), "idle_spell", self.idle_spell, "longer than 0")
     }
 

@@ -68,7 +68,7 @@ impl Stage {
     /// Sends `percent` of the requests, which must be above 0 and at most 100.
     ///
     /// The stage ends once it has lasted its minimum length and has had the plan's
-    /// [`min_outcomes`](super::Plan::min_outcomes). Caps that are added to it are not spread over
+    /// [`min_successes`](super::Plan::min_successes). Caps that are added to it are not spread over
     /// their windows: the percentage is sent until one of them is spent.
     pub fn percent(percent: f64) -> Self {
         Self { caps: Vec::new(), percent: Some(percent), min_length: None }

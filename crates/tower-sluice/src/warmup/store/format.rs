@@ -12,7 +12,7 @@ use super::Record;
 use crate::{
     clock::Stamp,
     warmup::model::{
-        Advance, Campaigns, DEFAULT_MIN_OUTCOMES, Ending, Evidence, LastUse, Lull, Plan, Progress,
+        Advance, Campaigns, DEFAULT_MIN_SUCCESSES, Ending, Evidence, LastUse, Lull, Plan, Progress,
         Rest, SLICES, Setbacks, Signals, Slices, Stage, Window, Windows,
     },
 };
@@ -52,7 +52,7 @@ pub(super) struct StoredPlan {
     idle_step_back: u64,
     /// Version 2.
     #[serde(default, skip_serializing_if = "Option::is_none")]
-    min_outcomes: Option<u64>,
+    min_successes: Option<u64>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -83,7 +83,7 @@ impl StoredPlan {
             start_at: plan.first_stage,
             idle_spell: plan.idle_spell.into(),
             idle_step_back: plan.idle_stages as u64,
-            min_outcomes: Some(plan.min_outcomes).filter(|&it| it != DEFAULT_MIN_OUTCOMES),
+            min_successes: Some(plan.min_successes).filter(|&it| it != DEFAULT_MIN_SUCCESSES),
         }
     }
 
@@ -98,7 +98,7 @@ impl StoredPlan {
         let plan = Plan::new(stages.ok_or("a stage has no cap and no percentage")?)
             .map_err(|error| error.to_string())?
             .revision(self.revision)
-            .min_outcomes(self.min_outcomes.unwrap_or(DEFAULT_MIN_OUTCOMES))
+            .min_successes(self.min_successes.unwrap_or(DEFAULT_MIN_SUCCESSES))
             .min_stage_length(self.min_stage_length.into())
             .advance(if self.by_calendar { Advance::Calendar } else { Advance::Volume })
             .windows(if self.sliding { Windows::Sliding } else { Windows::Fixed })
@@ -362,7 +362,7 @@ pub(super) fn version_for<'a>(
     mut states: impl Iterator<Item = &'a StoredState>,
 ) -> u32 {
     let is_new = |plan: &StoredPlan| {
-        plan.min_outcomes.is_some() || plan.stages.iter().any(|stage| stage.percent.is_some())
+        plan.min_successes.is_some() || plan.stages.iter().any(|stage| stage.percent.is_some())
     };
     if plans.iter().any(is_new) || states.any(|state| state.rollout.is_some()) { 2 } else { 1 }
 }
