@@ -44,7 +44,8 @@ impl Aimd {
         Self { ewma_alpha, ..self }
     }
 
-    /// How many standard deviations slower a window must be to cause a cut. Default: 2.5.
+    /// How many standard deviations slower a window must be to cause a cut. 0 or more.
+    /// Default: 2.5.
     pub fn rtt_deviation_scale(self, rtt_deviation_scale: f64) -> Self {
         Self { rtt_deviation_scale, ..self }
     }

@@ -52,19 +52,20 @@ impl<M, C, H> Builder<M, C, H> {
     }
 
     /// The limit to start at, from the minimum to the maximum. Default: the minimum, or the
-    /// algorithm's own choice.
+    /// algorithm's own choice, such as `n` for `Fixed::new(n)`.
     pub fn initial_concurrency(mut self, initial: usize) -> Self {
         self.settings.own.initial = Some(initial);
         self
     }
 
-    /// The lowest limit. Default: 1.
+    /// The lowest limit, from 1 to the maximum. Default: 1.
     pub fn min_concurrency(mut self, min: usize) -> Self {
         self.settings.own.min = Some(min);
         self
     }
 
-    /// The highest limit, up to 1,000,000. Default: 1,000, or 200 for [`Aimd`](super::Aimd).
+    /// The highest limit, up to 1,000,000. Default: 1,000, or 200 for [`Aimd`](super::Aimd), or `n`
+    /// for `Fixed::new(n)`.
     pub fn max_concurrency_limit(mut self, max: usize) -> Self {
         self.settings.own.max = Some(max);
         self
@@ -107,6 +108,8 @@ impl<M, C, H> Builder<M, C, H> {
 
     /// Switches to [queue mode](Queue): up to `capacity` requests wait, each for up to `max_wait`,
     /// and others are refused. A pipeline that must lose nothing should keep back-pressure.
+    ///
+    /// With a capacity of 0, what is over the limit is refused at once.
     pub fn queue(
         mut self,
         capacity: usize,

@@ -47,7 +47,8 @@ impl<M, C> Builder<M, C> {
 
     /// Allows `quota` requests, or units of cost, per `period`, evenly spaced.
     ///
-    /// It replaces any earlier rate, with a warning. It may be up to 1,000,000,000 a second.
+    /// It replaces any earlier rate, with a warning. It may be from 1 in 100 years to
+    /// 1,000,000,000 a second.
     pub fn rate(mut self, quota: u64, period: Duration) -> Self {
         let warning = "`rate` has replaced the rates that were set before it; add more with \
                        `and_rate`, after it";
@@ -197,6 +198,7 @@ impl<C> Builder<Queue, C> {
 /// The settings of queue mode.
 impl<I, C> Builder<Queue<I>, C> {
     /// How many requests the bucket holds: the one whose slot is running, and those that wait.
+    /// It is 1 or more.
     ///
     /// Default: as many as leave within `max_wait`, the burst included, and at least 1.
     pub fn capacity(mut self, capacity: usize) -> Self {

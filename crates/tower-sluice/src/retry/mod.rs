@@ -100,8 +100,8 @@ impl<C, R> RetryPolicy<C, R> {
         Self { first_backoff: first, max_backoff: max, ..self }
     }
 
-    /// A retry waits for as long as the backend asks, and is given up if that is longer than this.
-    /// Default: 60 s.
+    /// A retry waits for as long as the backend asks, and up to a tenth more. It is given up if the
+    /// backend asks for longer than this. Default: 60 s.
     pub fn max_retry_after(self, max_retry_after: Duration) -> Self {
         Self { max_retry_after, ..self }
     }
