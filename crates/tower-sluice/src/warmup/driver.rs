@@ -27,7 +27,7 @@ use tokio::{
 
 use super::{
     context::{Context, overall_name},
-    lease::{Draft, LeaseState, Record},
+    lease::{Draft, IfBlank, LeaseState, Record},
     model::{Plan, Rules},
     state::{News, State},
     store::{Store, StoreError, StoreKey},
@@ -211,11 +211,20 @@ impl Warmup {
                 if prepares_for_traffic {
                     lease.want_first_unit();
                 }
-                let draft = lease.begin(state.plan.clone(), state.progress.clone(), state.origin);
-                Some((draft, prepares_for_traffic))
+                let if_blank = match self.subject.key() {
+                    None => IfBlank::Keep,
+                    Some(_) if prepares_for_traffic => IfBlank::Write,
+                    Some(_) => IfBlank::Skip,
+                };
+                Some(lease.begin(
+                    state.plan.clone(),
+                    state.progress.clone(),
+                    state.origin,
+                    if_blank,
+                ))
             })
         });
-        let (Some((storage, store)), Some((draft, keeps_blank))) = (store, draft) else {
+        let (Some((storage, store)), Some(draft)) = (store, draft) else {
             return Ok(());
         };
 
@@ -223,7 +232,7 @@ impl Warmup {
         let key = StoreKey::new(overall.as_deref().unwrap_or(&storage.name), self.subject.key());
         let mut exchange =
             Exchange { warmup: self, initiator, draft: Some(draft), is_swapping: false };
-        let result = exchange.run(&*store, key, keeps_blank).await;
+        let result = exchange.run(&*store, key).await;
         drop(exchange);
         let was_failing = storage.is_failing.swap(result.is_err(), SeqCst);
         match &result {
@@ -330,12 +339,7 @@ struct Exchange<'a> {
 }
 
 impl Exchange<'_> {
-    async fn run(
-        &mut self,
-        store: &dyn Store,
-        key: StoreKey<'_>,
-        keeps_blank: bool,
-    ) -> Result<(), StoreError> {
+    async fn run(&mut self, store: &dyn Store, key: StoreKey<'_>) -> Result<(), StoreError> {
         let (warmup, context) = (self.warmup, &*self.warmup.context);
         for attempt in 0..MAX_ATTEMPTS {
             let Some(draft) = &self.draft else { break };
@@ -359,18 +363,10 @@ impl Exchange<'_> {
             if proposal.needs_swap {
                 proposal.record.id = fastrand::u64(1..ID_RANGE);
             }
-
-            // A key that has never sent is not worth a record. A file drops one that it is given.
-            let is_blank = key.key.is_some() && proposal.record.is_blank();
-            let skips_swap = is_blank && expected.is_none() && !keeps_blank;
-            proposal.is_kept = !is_blank || (context.is_multi_process() && !skips_swap);
             // In a crowd the swap can take many tries, and a pause must not wait for that.
             warmup.with(|state, rules| state.learn_of_stop(&proposal, context.elapsed(), rules));
             self.is_swapping = true;
-            if skips_swap
-                || !proposal.needs_swap
-                || store.swap(key, expected, &proposal.record).await?
-            {
+            if !proposal.needs_swap || store.swap(key, expected, &proposal.record).await? {
                 if proposal.restores {
                     context.telemetry.store_lost_progress();
                 }

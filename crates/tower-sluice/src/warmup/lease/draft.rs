@@ -18,6 +18,17 @@ pub(super) enum Expected {
     Record,
 }
 
+/// What becomes of a record that is blank, as that of a key that has never sent is.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum IfBlank {
+    /// It is written and kept, as it is not a key's.
+    Keep,
+    /// It is written, as traffic is expected. A store that one process has to itself drops it.
+    Write,
+    /// The same, but only in place of a stored one: it is not worth a new record.
+    Skip,
+}
+
 /// What a process brings to an exchange.
 #[derive(Debug)]
 pub(crate) struct Draft {
@@ -30,6 +41,7 @@ pub(crate) struct Draft {
     /// The wall time at which the layer's clock read zero, as this process reckons it.
     pub(super) origin: Duration,
     pub(super) is_multi_process: bool,
+    pub(super) if_blank: IfBlank,
     /// It has lost a race with nothing to say that can't wait, and now only reads.
     pub(super) only_reads: bool,
 }
@@ -45,10 +57,10 @@ pub(crate) struct Proposal {
     pub(super) asked_at: Duration,
     /// The store had lost progress, and this puts it back.
     pub(crate) restores: bool,
-    /// If not, the record is the stored one, brought up to date.
+    /// If not, the record is the stored one, brought up to date, or a blank one that is skipped.
     pub(crate) needs_swap: bool,
     /// Whether the store has the record after the exchange.
-    pub(crate) is_kept: bool,
+    pub(super) is_kept: bool,
 }
 
 /// The store has another plan under this revision.
@@ -72,6 +84,7 @@ impl Draft {
         let now = now.max(stored.as_ref().map_or(now, |record| record.progress.now));
         let origin = now.saturating_sub(asked_at);
 
+        let is_new = stored.is_none();
         let restores = self.expected == Expected::Record
             && stored.as_ref().is_none_or(|stored| self.supersedes(stored));
         let has_our_plan = |stored: &Record| stored.plan.revision >= self.own.plan.revision;
@@ -114,7 +127,12 @@ impl Draft {
             if may_lease && needs_swap { self.lacking.min(progress.remaining()) } else { 0 };
         progress.charge(granted);
         record.writes += u64::from(needs_swap);
-        Ok(Proposal { record, granted, origin, asked_at, restores, needs_swap, is_kept: true })
+
+        let is_blank = self.if_blank != IfBlank::Keep && record.is_blank();
+        let is_skipped = is_blank && is_new && self.if_blank == IfBlank::Skip;
+        let is_kept = !is_blank || (self.is_multi_process && !is_skipped);
+        let needs_swap = needs_swap && !is_skipped;
+        Ok(Proposal { record, granted, origin, asked_at, restores, needs_swap, is_kept })
     }
 
     /// Forgets the changes that must not be applied twice, when a swap may or may not have landed.

@@ -19,6 +19,6 @@ mod tests;
 
 pub use self::record::Record;
 pub(super) use self::{
-    draft::{Draft, Proposal},
+    draft::{Draft, IfBlank, Proposal},
     state::{LeaseState, Toss},
 };

@@ -3,7 +3,7 @@
 use std::{mem, sync::Arc, time::Duration};
 
 use super::{
-    draft::{Draft, Expected, Proposal},
+    draft::{Draft, Expected, IfBlank, Proposal},
     journal::Journal,
     record::Record,
 };
@@ -281,7 +281,13 @@ impl LeaseState {
     }
 
     /// Hands the journal and the wish for quota to an exchange.
-    pub(crate) fn begin(&mut self, plan: Arc<Plan>, progress: Progress, origin: Duration) -> Draft {
+    pub(crate) fn begin(
+        &mut self,
+        plan: Arc<Plan>,
+        progress: Progress,
+        origin: Duration,
+        if_blank: IfBlank,
+    ) -> Draft {
         (self.sync_wanted, self.refresh_at) = (false, Stamp::of(progress.now + REFRESH_INTERVAL));
         let Seen { id, writes, .. } = self.seen.unwrap_or_default();
         Draft {
@@ -295,6 +301,7 @@ impl LeaseState {
             },
             origin,
             is_multi_process: self.is_multi_process,
+            if_blank,
             only_reads: false,
         }
     }

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use fastrand::Rng;
 
-use super::{Draft, LeaseState, Record, Toss};
+use super::{Draft, IfBlank, LeaseState, Record, Toss};
 use crate::{
     clock::NEVER,
     warmup::model::{Change, Controller, Gains, Plan, Rules, Stage, Steering},
@@ -34,7 +34,7 @@ impl Process {
     }
 
     fn begin(&mut self) -> Draft {
-        self.lease.begin(self.view.plan.clone(), self.view.progress.clone(), START)
+        self.lease.begin(self.view.plan.clone(), self.view.progress.clone(), START, IfBlank::Keep)
     }
 
     fn complete(&mut self, draft: &Draft, store: &mut Option<Record>) {
@@ -150,4 +150,20 @@ fn a_refresh_that_lost_its_race_only_reads_and_keeps_its_news_for_the_next() {
     let draft = process.begin();
     process.complete(&draft, store);
     assert_eq!(store.as_ref().unwrap().progress.windows[0].succeeded, 2);
+}
+
+#[test]
+fn a_key_that_has_never_sent_gets_no_new_record_unless_traffic_is_expected() {
+    for (if_blank, is_stored, is_written) in [
+        (IfBlank::Skip, false, false),
+        (IfBlank::Skip, true, true),
+        (IfBlank::Write, false, true),
+        (IfBlank::Keep, false, true),
+    ] {
+        let mut process = Process::new();
+        let (stored, draft) = (is_stored.then(|| process.view.clone()), process.begin());
+        let draft = Draft { if_blank, ..draft };
+        let proposal = draft.propose(stored, None, Duration::ZERO, &process.rules).unwrap();
+        assert_eq!((proposal.needs_swap, proposal.is_kept), (is_written, is_written));
+    }
 }
