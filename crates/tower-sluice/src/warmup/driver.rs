@@ -16,7 +16,7 @@ use std::{
     mem,
     pin::pin,
     sync::{Arc, Weak, atomic::Ordering::SeqCst},
-    time::{Duration, UNIX_EPOCH},
+    time::Duration,
 };
 
 use fastrand::Rng;
@@ -351,7 +351,7 @@ impl Exchange<'_> {
                 false => store.load(key).await?,
             };
             let expected = loaded.record.as_ref().map(Record::id);
-            let store_time = loaded.now.and_then(|now| now.duration_since(UNIX_EPOCH).ok());
+            let store_time = loaded.store_time();
             let proposal = draft.propose(loaded.record, store_time, asked_at, &context.rules);
             let mut proposal = proposal.map_err(|conflict| {
                 StoreError::new(format!(

@@ -1,6 +1,6 @@
 //! Listing, finding and forgetting a layer's keys and members.
 
-use std::{collections::BTreeSet, fmt::Display, sync::Arc, time::UNIX_EPOCH};
+use std::{collections::BTreeSet, fmt::Display, sync::Arc};
 
 use super::{Handle, snapshot_of, stop};
 use crate::{
@@ -141,8 +141,7 @@ async fn peek_stored(destination: &Destination, key: &str) -> Result<Option<Snap
     let context = &destination.context;
     let Some((storage, store)) = context.store() else { return Ok(None) };
     let loaded = store.load(StoreKey::new(&storage.name, Some(destination.name_of(key)))).await?;
-    let store_time = loaded.now.and_then(|now| now.duration_since(UNIX_EPOCH).ok());
-    let now = store_time.unwrap_or(context.origin + context.elapsed());
+    let now = loaded.store_time().unwrap_or(context.origin + context.elapsed());
     Ok(loaded.record.map(|mut record| {
         record.progress.advance_to(now, &record.plan);
         Snapshot::of_progress(&record.progress, &record.plan, 0, now)

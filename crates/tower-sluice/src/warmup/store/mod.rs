@@ -17,7 +17,7 @@ use std::{
     future::Future,
     pin::Pin,
     sync::Arc,
-    time::{Duration, SystemTime},
+    time::{Duration, SystemTime, UNIX_EPOCH},
 };
 
 #[cfg(feature = "file-store")]
@@ -201,6 +201,11 @@ impl Loaded {
     /// A store's answer.
     pub fn new(record: Option<Record>, now: Option<SystemTime>) -> Self {
         Self { record, now }
+    }
+
+    /// The store's time from the Unix epoch, which is how a warm-up counts.
+    pub(super) fn store_time(&self) -> Option<Duration> {
+        self.now?.duration_since(UNIX_EPOCH).ok()
     }
 }
 
