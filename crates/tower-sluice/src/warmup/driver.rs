@@ -27,10 +27,11 @@ use tokio::{
 
 use super::{
     context::{Context, overall_name},
-    lease::{Draft, IfBlank, LeaseState, Record},
+    exchange::{Exchange, Initiator, LendState},
+    lease::{IfBlank, LeaseState},
     model::{Plan, Rules},
     state::{News, State},
-    store::{Store, StoreError, StoreKey},
+    store::{StoreError, StoreKey},
     task::{STUCK_AFTER, Task},
     telemetry::{Reported, Subject},
 };
@@ -40,21 +41,8 @@ use crate::{
     sync::{AtomicBool, Mutex, MutexGuard},
 };
 
-/// Each lost race means that another process got through, so this many is a crowd, not a fault.
-const MAX_ATTEMPTS: u32 = 32;
-
-/// After these, attempts are spaced so that they outlast another process's priority.
-const QUICK_ATTEMPTS: u32 = 6;
-const SLOW_ATTEMPT: Duration = Duration::from_millis(50);
-
 /// While an exchange is under way, what it will settle still looks due.
 const MIN_TIMER: Duration = Duration::from_millis(100);
-
-/// While it backs off, an exchange looks this often for a command that must not wait.
-const COMMAND_CHECK: Duration = Duration::from_millis(100);
-
-/// Ids stay below this, so that JSON and Lua can hold them exactly.
-const ID_RANGE: u64 = 1 << 53;
 
 pub(super) struct Warmup {
     pub(super) context: Arc<Context>,
@@ -73,13 +61,6 @@ struct Locked {
     sync_task: Option<Weak<Task>>,
     /// The wall time for which the earliest timer is set.
     timer: Stamp,
-}
-
-/// Who wants an exchange.
-#[derive(Clone, Copy, PartialEq)]
-enum Initiator {
-    Background,
-    User,
 }
 
 impl Warmup {
@@ -230,10 +211,7 @@ impl Warmup {
 
         let overall = matches!(self.subject, Subject::Overall).then(|| overall_name(&storage.name));
         let key = StoreKey::new(overall.as_deref().unwrap_or(&storage.name), self.subject.key());
-        let mut exchange =
-            Exchange { warmup: self, initiator, draft: Some(draft), is_swapping: false };
-        let result = exchange.run(&*store, key).await;
-        drop(exchange);
+        let result = Exchange::new(self, initiator, draft).run(&*store, key).await;
         let was_failing = storage.is_failing.swap(result.is_err(), SeqCst);
         match &result {
             Err(error) => {
@@ -245,6 +223,16 @@ impl Warmup {
             Ok(()) => {}
         }
         result
+    }
+}
+
+impl LendState for Arc<Warmup> {
+    fn context(&self) -> &Context {
+        &self.context
+    }
+
+    fn with_state<R>(&self, access: impl FnOnce(&mut State, &Rules) -> R) -> R {
+        self.with(access)
     }
 }
 
@@ -326,96 +314,5 @@ impl Drop for Claim {
             Some(due) if due == locked.timer => locked.timer = Stamp::NEVER,
             Some(_) => {}
         }
-    }
-}
-
-/// An exchange that is under way. If it fails or is dropped, its journal goes back.
-struct Exchange<'a> {
-    warmup: &'a Arc<Warmup>,
-    initiator: Initiator,
-    draft: Option<Draft>,
-    /// The store may or may not have the draft's changes.
-    is_swapping: bool,
-}
-
-impl Exchange<'_> {
-    async fn run(&mut self, store: &dyn Store, key: StoreKey<'_>) -> Result<(), StoreError> {
-        let (warmup, context) = (self.warmup, &*self.warmup.context);
-        for attempt in 0..MAX_ATTEMPTS {
-            let Some(draft) = &self.draft else { break };
-            let asked_at = context.elapsed();
-            // Not at first: a process whose plan conflicts would hold the others up for nothing.
-            let is_pressing = draft.has_command() || self.initiator == Initiator::User;
-            let loaded = match is_pressing && attempt > 0 {
-                true => store.load_with_priority(key).await?,
-                false => store.load(key).await?,
-            };
-            let expected = loaded.record.as_ref().map(Record::id);
-            let store_time = loaded.store_time();
-            let proposal = draft.propose(loaded.record, store_time, asked_at, &context.rules);
-            let mut proposal = proposal.map_err(|conflict| {
-                StoreError::new(format!(
-                    "warm-up `{}` is stored with a different plan under the same revision, {}; \
-                     give the newer plan a higher revision",
-                    key.name, conflict.revision
-                ))
-            })?;
-            if proposal.needs_swap {
-                proposal.record.id = fastrand::u64(1..ID_RANGE);
-            }
-            // In a crowd the swap can take many tries, and a pause must not wait for that.
-            warmup.with(|state, rules| state.learn_of_stop(&proposal, context.elapsed(), rules));
-            self.is_swapping = true;
-            if !proposal.needs_swap || store.swap(key, expected, &proposal.record).await? {
-                if proposal.restores {
-                    context.telemetry.store_lost_progress();
-                }
-                warmup.with(|state, rules| state.commit(draft, proposal, context.elapsed(), rules));
-                self.draft = None;
-                return Ok(());
-            }
-            self.is_swapping = false;
-            let can_wait = proposal.granted == 0 && self.initiator == Initiator::Background;
-            if let Some(draft) = self.draft.as_mut().filter(|_| can_wait) {
-                warmup.with(|state, _| state.lease.as_mut().map(|lease| lease.stand_back(draft)));
-            }
-            // Backing off by a random part of the time taken thins out a crowd.
-            let share = warmup.with(|state, _| state.steering.random());
-            let taken = context.elapsed().saturating_sub(asked_at);
-            self.back_off(taken.mul_f64(share * f64::from(attempt))).await;
-            if attempt >= QUICK_ATTEMPTS {
-                sleep(SLOW_ATTEMPT).await;
-            }
-        }
-        Err(StoreError::new("too many processes are writing this warm-up at once"))
-    }
-
-    /// Waits, unless there is a command to send. That is then added to the draft.
-    async fn back_off(&mut self, mut wait: Duration) {
-        let Some(draft) = &mut self.draft else { return };
-        loop {
-            self.warmup.with(|State { lease, plan, progress, .. }, _| {
-                lease.as_mut().map(|lease| lease.add_commands(draft, plan, progress))
-            });
-            if wait.is_zero() || draft.has_command() {
-                return;
-            }
-            sleep(wait.min(COMMAND_CHECK)).await;
-            wait = wait.saturating_sub(COMMAND_CHECK);
-        }
-    }
-}
-
-impl Drop for Exchange<'_> {
-    fn drop(&mut self) {
-        let Some(mut draft) = self.draft.take() else { return };
-        if self.is_swapping {
-            draft.drop_credits();
-        }
-        let elapsed = self.warmup.context.elapsed();
-        self.warmup.with(|state, _| {
-            let now = state.origin + elapsed;
-            state.lease.as_mut().map(|lease| lease.abort(draft, now))
-        });
     }
 }

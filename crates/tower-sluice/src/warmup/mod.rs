@@ -28,7 +28,8 @@
 //
 // - `model`, `lease` and `state` are pure: they are handed the time, and do no I/O.
 // - `store`, `snapshot`, `hook`, `telemetry` and `context` are what a running warm-up reports to.
-// - `driver` runs one warm-up, with the help of `task`, and `ticket` carries a request's outcome back to it.
+// - `exchange` talks to the store, and `task` runs that in the background.
+// - `driver` runs one warm-up, and `ticket` carries a request's outcome back to it.
 // - `destination` has the warm-ups of one backend, `pool` several backends, and `router` either.
 // - `handle`, `dedicated`, `future`, `service`, `layer` and `builder` are the public surface.
 
@@ -37,6 +38,7 @@ mod context;
 mod dedicated;
 mod destination;
 mod driver;
+mod exchange;
 mod future;
 mod handle;
 mod hook;
