@@ -126,14 +126,13 @@ impl Warmup {
         if has_cooled && matches!(self.subject, Subject::Backend) {
             self.context.no_longer_warm.notify_waiters();
         }
-        let claim = |timer| Claim { warmup: Arc::downgrade(self), timer };
         match job {
             Some((runtime, Job::Sync(task))) => {
-                task.start(&runtime, claim(None).sync(self.clone()))
+                task.start(&runtime, SyncClaim(Arc::downgrade(self)).sync(self.clone()))
             }
             Some((runtime, Job::Timer(due))) => {
                 let wait = due.time().saturating_sub(origin + self.context.elapsed());
-                runtime.spawn(claim(Some(due)).wait(wait));
+                runtime.spawn(TimerClaim { warmup: Arc::downgrade(self), due }.wait(wait));
             }
             None => {}
         }
@@ -274,14 +273,10 @@ impl Locked {
     }
 }
 
-/// A claim on a job. It ends when this is dropped, even if that is with the task's runtime.
-struct Claim {
-    warmup: Weak<Warmup>,
-    /// The timer's time, or `None` for a sync.
-    timer: Option<Stamp>,
-}
+/// A claim on [`Job::Sync`]. It ends when this is dropped, even if that is with the task's runtime.
+struct SyncClaim(Weak<Warmup>);
 
-impl Claim {
+impl SyncClaim {
     async fn sync(self, warmup: Arc<Warmup>) {
         let delay = warmup.context.store().map_or(Duration::ZERO, |(_, store)| store.write_delay());
         let delay = delay.min(LONGEST_SPAN);
@@ -294,7 +289,24 @@ impl Claim {
         drop(self);
         warmup.with(|_, _| ());
     }
+}
 
+impl Drop for SyncClaim {
+    fn drop(&mut self) {
+        // This must start no task: a runtime that is shutting down would drop that one at once.
+        if let Some(warmup) = self.0.upgrade() {
+            warmup.locked.lock().sync_task = None;
+        }
+    }
+}
+
+/// The same for [`Job::Timer`].
+struct TimerClaim {
+    warmup: Weak<Warmup>,
+    due: Stamp,
+}
+
+impl TimerClaim {
     /// It doesn't keep its warm-up alive, so that a key can be evicted meanwhile.
     async fn wait(self, wait: Duration) {
         sleep(wait.clamp(MIN_TIMER, LONGEST_SPAN)).await;
@@ -304,15 +316,12 @@ impl Claim {
     }
 }
 
-impl Drop for Claim {
+impl Drop for TimerClaim {
     fn drop(&mut self) {
-        // This must start no task: a runtime that is shutting down would drop that one at once.
         let Some(warmup) = self.warmup.upgrade() else { return };
         let locked = &mut *warmup.locked.lock();
-        match self.timer {
-            None => locked.sync_task = None,
-            Some(due) if due == locked.timer => locked.timer = Stamp::NEVER,
-            Some(_) => {}
+        if locked.timer == self.due {
+            locked.timer = Stamp::NEVER;
         }
     }
 }
