@@ -8,6 +8,7 @@ use crate::{
     Quota, Unit,
     clock::seconds,
     http::headers::{number, server_time, text},
+    leaky_bucket::rate_text::parse_duration,
 };
 
 /// A reset above this is a time since the epoch. As a delay, it would be over 31 years.
@@ -18,8 +19,6 @@ const EPOCH_MILLISECONDS: f64 = 1e12;
 const UNKNOWN_RESET: Duration = Duration::from_secs(60);
 /// A reset that is no further in the past than this is about to come, by the server's clock.
 const MAX_SKEW: Duration = Duration::from_secs(5);
-/// humantime can panic near the greatest duration, which takes more than this to write.
-const MAX_DURATION_BYTES: usize = 20;
 /// Shopify's buckets, of any size, empty in this time.
 const SHOPIFY_DRAIN: Duration = Duration::from_secs(20);
 
@@ -84,8 +83,7 @@ fn time_until(reset: &str, headers: &HeaderMap) -> Option<Duration> {
         Some(delay) => return Some(seconds(delay)),
         None => match humantime::parse_rfc3339(reset) {
             Ok(time) => time,
-            Err(_) if reset.len() > MAX_DURATION_BYTES => return None,
-            Err(_) => return humantime::parse_duration(reset).ok(),
+            Err(_) => return parse_duration(reset),
         },
     };
     match time.duration_since(server_time(headers)) {
