@@ -4,7 +4,7 @@
 //! its own, since a runtime can be alive and run nothing. They take turns.
 
 use std::{
-    sync::{Arc, LazyLock, Mutex, Weak, atomic::Ordering::Relaxed},
+    sync::{Arc, LazyLock, Mutex, MutexGuard, Weak, atomic::Ordering::Relaxed},
     task::Waker,
     time::Duration,
 };
@@ -13,6 +13,7 @@ use tokio::{
     runtime::{Handle, Id},
     time::{Instant, sleep},
 };
+use tower_sluice::leaky_bucket::source::{Demand, NextSlot};
 
 use super::{
     common::{Common, lock},
@@ -72,9 +73,34 @@ impl Member {
         change: impl FnOnce(&mut State) -> R,
     ) -> R {
         let mut locked = lock(&self.locked);
-        // Another key may have found that Redis is back.
-        locked.state.is_down &= !locked.tasks.is_empty() || !self.common.is_up.load(Relaxed);
+        self.notice_recovery(&mut locked);
         let result = change(&mut locked.state);
+        self.lease_if_needed(now, locked);
+        result
+    }
+
+    pub(super) fn next_slot(self: &Arc<Self>, now: Duration, ahead: Demand) -> NextSlot {
+        let mut locked = lock(&self.locked);
+        let mut slot = locked.state.next_slot(now, ahead);
+        if slot != NextSlot::Now {
+            if self.notice_recovery(&mut locked) {
+                slot = locked.state.next_slot(now, ahead);
+            }
+            // What was in hand may have expired while requests wait.
+            self.lease_if_needed(now, locked);
+        }
+        slot
+    }
+
+    /// Ends this key's outage if another key has found that Redis is back. Returns whether it did.
+    fn notice_recovery(&self, locked: &mut Locked) -> bool {
+        let is_back =
+            locked.state.is_down && locked.tasks.is_empty() && self.common.is_up.load(Relaxed);
+        locked.state.is_down &= !is_back;
+        is_back
+    }
+
+    fn lease_if_needed(self: &Arc<Self>, now: Duration, mut locked: MutexGuard<'_, Locked>) {
         let has_work = locked.state.has_work(now);
         if (has_work || locked.state.is_down || locked.call.is_some())
             && let Ok(runtime) = Handle::try_current()
@@ -89,7 +115,6 @@ impl Member {
                 Task { member: Arc::downgrade(self), runtime: runtime.id(), probing_for: None };
             runtime.spawn(task.run());
         }
-        result
     }
 
     async fn lease(&self, order: Order) -> Result<(), String> {

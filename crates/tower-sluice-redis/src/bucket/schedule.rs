@@ -36,12 +36,7 @@ impl FleetSchedule {
 
 impl Schedule for FleetSchedule {
     fn next_slot(&mut self, now: Duration, ahead: Demand) -> NextSlot {
-        let slot = lock(&self.0.locked).state.next_slot(now, ahead);
-        // What was in hand may have expired while requests wait.
-        match slot {
-            NextSlot::Now => slot,
-            _ => self.0.update(now, |state| state.next_slot(now, ahead)),
-        }
+        self.0.next_slot(now, ahead)
     }
 
     fn charge(&mut self, now: Duration, cost: u64) {
