@@ -27,7 +27,7 @@ enum Command {
     /// Many nodes on one Redis. It needs redis-server on the PATH, and opens 2,000 files.
     #[command(subcommand)]
     Fleet(fleet::Part),
-    /// The full stack under random faults. It fails if a request is lost or memory grows.
+    /// The full stack under random faults. It fails if a request is lost, memory grows or the pool is idle.
     Soak(soak::Options),
 }
 

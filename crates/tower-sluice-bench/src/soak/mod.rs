@@ -29,9 +29,13 @@ const PERIODS: u32 = 10;
 const LONG_ENOUGH_FOR_MEMORY: Duration = Duration::from_secs(240);
 const MAX_GROWTH: f64 = 1.1;
 
+/// In a shorter span, a few faults or pauses can keep traffic from the pool by chance.
+const LONG_ENOUGH_FOR_POOL: Duration = Duration::from_secs(15);
+const MIN_POOL_PERCENT: f64 = 10.0;
+
 #[derive(Debug, clap::Args)]
 pub struct Options {
-    /// How long it runs, up to a day. Memory is judged from 4 minutes on.
+    /// How long it runs, up to a day. The pool's share is judged from 15 s on, and memory from 4 minutes on.
     #[arg(long, default_value = "10m", value_parser = parse_length)]
     length: Duration,
     /// Picks the faults and the changes of settings.
@@ -76,7 +80,7 @@ async fn soak(
         });
     }
 
-    let mut peaks = Vec::new();
+    let (mut peaks, mut served) = (Vec::new(), vec![[0, 0]]);
     for period in 1..=PERIODS {
         let mut peak = 0.0_f64;
         while peak == 0.0 || start.elapsed() < length * period / PERIODS {
@@ -85,10 +89,12 @@ async fn soak(
             metrics.run_upkeep();
             peak = peak.max(resident_mebibytes()?);
         }
-        let [shared, dedicated] = servers.each_ref().map(|server| server.received());
+        let so_far @ [shared, dedicated] = servers.each_ref().map(|server| server.served());
+        served.push(so_far);
         println!(
-            "{:>5.0?}: {shared} to shared, {dedicated} to dedicated, {peak:.1} MiB",
-            start.elapsed()
+            "{:>5.0?}: {shared} served by shared, {dedicated} by the pool ({:.0}% since the last line), {peak:.1} MiB",
+            start.elapsed(),
+            pool_percent(&served[served.len() - 2..]),
         );
         peaks.push(peak);
     }
@@ -100,6 +106,11 @@ async fn soak(
     stack.warmup.shutdown().await?;
     println!("{} requests, {} sent: {:?}", ledger.started, ledger.sent, ledger.ends);
     audit(&ledger, &servers, &metrics.render(), start.elapsed())?;
+
+    println!("the pool served {:.0}% of what was served", pool_percent(&served));
+    let periods = (LONG_ENOUGH_FOR_POOL * PERIODS).div_duration_f64(length).ceil() as usize;
+    let is_in_use = served.windows(periods + 1).all(|span| pool_percent(span) >= MIN_POOL_PERCENT);
+    ensure(is_in_use, format!("the pool served under {MIN_POOL_PERCENT}% in a part of the run"))?;
 
     let (early, late) = peaks.split_at(peaks.len() / 2);
     let [early, late] = [early, late].map(|half| half.iter().copied().fold(0.0, f64::max));
@@ -113,6 +124,12 @@ async fn disturb(stack: &Stack, servers: &[Arc<Server>; 2], rng: &mut Rng) -> Re
         rng.choice(Fault::ALL).zip(rng.choice([0.01, 0.2, 1.0])).filter(|_| rng.u8(..4) == 0);
     servers[rng.usize(..2)].set_fault(fault);
     stack.change_a_setting(rng).await
+}
+
+/// The pool's part of what was served from the first to the last of these totals of the two servers.
+fn pool_percent(served: &[[u64; 2]]) -> f64 {
+    let [shared, dedicated] = [0, 1].map(|side| served[served.len() - 1][side] - served[0][side]);
+    100.0 * dedicated as f64 / (shared + dedicated).max(1) as f64
 }
 
 fn resident_mebibytes() -> Result<f64, BoxError> {

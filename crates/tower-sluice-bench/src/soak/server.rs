@@ -51,6 +51,7 @@ pub struct Server {
     /// A fault, and the share of requests that it strikes.
     fault: Mutex<Option<(Fault, f64)>>,
     received: AtomicU64,
+    served: AtomicU64,
 }
 
 impl Server {
@@ -61,6 +62,7 @@ impl Server {
             workers: Semaphore::new(WORKERS),
             fault: Mutex::default(),
             received: AtomicU64::new(0),
+            served: AtomicU64::new(0),
         });
         let app = Router::new().fallback(serve).with_state(server.clone());
         tokio::spawn(axum::serve(listener, app).into_future());
@@ -74,6 +76,11 @@ impl Server {
     pub fn received(&self) -> u64 {
         self.received.load(Relaxed)
     }
+
+    /// How many it has answered with a success and a whole body.
+    pub fn served(&self) -> u64 {
+        self.served.load(Relaxed)
+    }
 }
 
 async fn serve(State(server): State<Arc<Server>>) -> Response {
@@ -84,7 +91,10 @@ async fn serve(State(server): State<Arc<Server>>) -> Response {
     sleep(SERVICE_TIME * if fault == Some(Fault::Slow) { 20 } else { 1 }).await;
     let start = stream::iter([Ok::<_, io::Error>("the start")]);
     match fault {
-        None | Some(Fault::Slow) => "ok".into_response(),
+        None | Some(Fault::Slow) => {
+            server.served.fetch_add(1, Relaxed);
+            "ok".into_response()
+        }
         Some(Fault::Unavailable) => StatusCode::SERVICE_UNAVAILABLE.into_response(),
         Some(Fault::RetryAfter) => {
             (StatusCode::TOO_MANY_REQUESTS, [(RETRY_AFTER, "0.1")]).into_response()

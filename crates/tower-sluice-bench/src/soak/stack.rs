@@ -18,16 +18,18 @@ use hyper_util::{client::legacy::Client, rt::TokioExecutor};
 use tower::{BoxError, ServiceBuilder, ServiceExt, util::BoxCloneSyncService};
 use tower_sluice::{
     AdaptiveConcurrencyLimitLayer, Inspect, LeakyBucketLayer, Priority, Queue, WarmupRoutingLayer,
-    concurrency,
+    concurrency::{self, Aimd},
     http::{BodyHold, HeldBody, HttpClassifier},
     leaky_bucket,
     warmup::{self, Advance, Ending, Health, Member, Plan, Stage, store::FileStore},
 };
 
 pub const WINDOW: Duration = Duration::from_secs(5);
-pub const CAPS: [u64; 3] = [500, 2_000, 5_000];
+pub const CAPS: [u64; 3] = [1_000, 5_000, 20_000];
 
-pub const MEMBERS: [&str; 3] = ["a", "b", "c"];
+/// Each has limits of its own. Faults that come every second look to the default controller like a
+/// falling rate limit, and it then lets next to nothing through, so only one member has it.
+pub const MEMBERS: [&str; 3] = ["auto", "aimd", "queued"];
 const PRIORITIES: [Priority; 3] = [Priority::Low, Priority::Normal, Priority::High];
 
 const SECOND: Duration = Duration::from_secs(1);
@@ -63,10 +65,10 @@ pub struct Stack {
     pub service: Service,
     pub warmup: warmup::Handle,
     pool: WarmupRoutingLayer<Service, tower_sluice::AnyRequest, HttpClassifier>,
-    dedicated: Service,
+    members: [Member<Service>; MEMBERS.len()],
     queued: LeakyBucketLayer<Queue<Inspect<Job>>, HttpClassifier>,
-    buckets: [leaky_bucket::Handle; 2],
-    limits: [concurrency::Handle; 2],
+    buckets: Vec<leaky_bucket::Handle>,
+    limits: Vec<concurrency::Handle>,
 }
 
 impl Stack {
@@ -75,24 +77,38 @@ impl Stack {
         let limit = AdaptiveConcurrencyLimitLayer::builder().max_concurrency_limit(100);
         let limit = limit.http().hold(BodyHold::until_end().max_hold(TIMEOUT));
 
-        let paced = bucket.clone().name("dedicated").backpressure().build()?;
-        let limited = limit.clone().name("dedicated").build()?;
-        let queued = bucket.name("shared").max_wait(TIMEOUT).fair_by(|job: &Job| job.tenant);
-        let queued = queued.priority(|job: &Job| PRIORITIES[job.tenant as usize % 3]).build()?;
-        let keyed = limit.name("shared").queue(40, TIMEOUT).key(|job: &Job| job.tenant);
+        let fair = bucket.clone().max_wait(TIMEOUT).fair_by(|job: &Job| job.tenant);
+        let fair = fair.priority(|job: &Job| PRIORITIES[job.tenant as usize % 3]);
+
+        let queued = fair.clone().name("shared").build()?;
+        let keyed = limit.clone().name("shared").queue(40, TIMEOUT).key(|job: &Job| job.tenant);
         let keyed = keyed.max_keys(16).build()?;
-        let (buckets, limits) =
-            ([paced.handle(), queued.handle()], [limited.handle(), keyed.handle()]);
+        let (mut buckets, mut limits) = (vec![queued.handle()], vec![keyed.handle()]);
+
+        let (dedicated, aimd) = (client(dedicated), limit.clone().algorithm(Aimd::default()));
+        let mut nested = |name, limit: concurrency::Builder<_, _, _>| {
+            let paced = bucket.clone().name(name).backpressure().build()?;
+            let limited = limit.name(name).build()?;
+            buckets.push(paced.handle());
+            limits.push(limited.handle());
+            let service =
+                ServiceBuilder::new().layer(paced).layer(limited).service(dedicated.clone());
+            Ok::<_, BoxError>(Member::new(name, Service::new(service)))
+        };
+        let (first, second) = (nested(MEMBERS[0], limit)?, nested(MEMBERS[1], aimd.clone())?);
+        let paced = fair.name(MEMBERS[2]).build()?;
+        let limited = aimd.name(MEMBERS[2]).queue(40, TIMEOUT).build()?;
+        buckets.push(paced.handle());
+        limits.push(limited.handle());
+        let stacked = ServiceBuilder::new().layer(paced.and(limited)).service(dedicated);
+        let members = [first, second, Member::new(MEMBERS[2], Service::new(stacked))];
 
         let plan = Plan::new(CAPS.map(|cap| Stage::per(cap, WINDOW)))?.min_stage_length(WINDOW);
-        let dedicated =
-            ServiceBuilder::new().layer(paced).layer(limited).service(client(dedicated));
-        let dedicated = Service::new(dedicated.map_err(Into::into));
         let pool = WarmupRoutingLayer::builder()
             .plan(plan.advance(Advance::Calendar).ending(Ending::KeepLastCap))
             .health(Health::default().rest(TIMEOUT))
             .store(FileStore::open(state)?)
-            .pool(MEMBERS.map(|name| Member::new(name, dedicated.clone())))
+            .pool(members.clone())
             .http()
             .build()?;
         let service = ServiceBuilder::new()
@@ -103,7 +119,7 @@ impl Stack {
             service: Service::new(service),
             warmup: pool.handle(),
             pool,
-            dedicated,
+            members,
             queued,
             buckets,
             limits,
@@ -111,26 +127,31 @@ impl Stack {
     }
 
     pub async fn change_a_setting(&self, rng: &mut Rng) -> Result<(), BoxError> {
-        let side = rng.usize(..2);
+        // A pause lasts until the next change, so that the pool has traffic for most of the time.
+        self.warmup.resume();
+        let side = rng.usize(..self.buckets.len());
         match rng.u8(..10) {
             0..3 => self.buckets[side]
                 .set_rate([300, 3_000, 20_000, 1_000_000][rng.usize(..4)], SECOND)?,
             3 | 4 => self.limits[side].set_bounds(1, rng.usize(1..100))?,
             5 => self.warmup.set_stage(rng.usize(..CAPS.len()))?,
-            6 if rng.bool() => self.warmup.pause(),
-            6 | 7 => self.warmup.resume(),
-            8 => {
-                let name = MEMBERS[rng.usize(..MEMBERS.len())];
-                if !self.pool.remove_member(name).await? {
-                    self.pool.add_member(Member::new(name, self.dedicated.clone()))?;
-                }
-            }
+            6 => self.warmup.pause(),
+            7 | 8 => self.remove_or_add_a_member(rng).await?,
             _ => {
                 let acquire = |tenant| self.queued.acquire().tenant(tenant).cost(3).into_future();
                 for mut permit in join_all((0..20).map(acquire)).await.into_iter().flatten() {
                     permit.settle(rng.u64(..6));
                 }
             }
+        }
+        Ok(())
+    }
+
+    /// One member at most is out of the pool.
+    async fn remove_or_add_a_member(&self, rng: &mut Rng) -> Result<(), BoxError> {
+        match MEMBERS.iter().position(|name| self.warmup.member(name).is_none()) {
+            Some(absent) => drop(self.pool.add_member(self.members[absent].clone())?),
+            None => drop(self.pool.remove_member(MEMBERS[rng.usize(..MEMBERS.len())]).await?),
         }
         Ok(())
     }
