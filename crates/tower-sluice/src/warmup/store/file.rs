@@ -32,6 +32,9 @@ const MAX_WRITE_DELAY: Duration = Duration::from_secs(10);
 /// Layers with different names can share it. Each write replaces the file atomically, and writes
 /// that overlap are made as one. A key that has never sent is not kept. It needs `<file>.lock` and `<file>.tmp` beside the file.
 ///
+/// Keep it on a local disk. On macOS a write needs `F_FULLFSYNC`, and fails on a volume without that,
+/// such as an SMB share.
+///
 /// ```no_run
 /// use tower_sluice::{WarmupRoutingLayer, warmup::store::FileStore};
 ///
