@@ -71,7 +71,7 @@ async fn register_every_metric() -> Result<(), BoxError> {
     let keyed = WarmupRoutingLayer::builder().key(|(): &()| "a").overall_cap(Stage::per_day(9));
     keyed.dedicated(backend).build()?.layer(backend).oneshot(()).await?;
 
-    // The metrics of exemptions, dry runs and classes appear when they are first needed.
+    // The metrics of exemptions, `observe_only` and classes appear when they are first needed.
     let hour = Duration::from_secs(3_600);
     let bucket = LeakyBucketLayer::builder().rate(1, hour).capacity(2).observe_only();
     let bucket = bucket.exempt(|it: &bool| *it).build()?;
@@ -253,7 +253,7 @@ fn promtool_accepts_the_alerts_and_the_dashboards_queries() {
 /// The traffic leaves these at zero. Every other query must rise above it.
 const STAYS_AT_ZERO: [&str; 3] = [
     "adaptive_concurrency_spacing_seconds",
-    "adaptive_concurrency_dry_run_wait_seconds",
+    "adaptive_concurrency_observe_only_wait_seconds",
     "sluice_redis_bucket_up",
 ];
 

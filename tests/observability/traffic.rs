@@ -35,7 +35,7 @@ pub async fn run() -> Result<(), BoxError> {
             demo(),
             crowds("crowded", false),
             crowds("observed", true),
-            quiet_dry_run(),
+            quiet_observer(),
             exemptions(),
             overload(),
             calls_over_the_limits(),
@@ -124,7 +124,7 @@ async fn crowds(name: &str, observe_only: bool) -> Result<(), BoxError> {
 }
 
 /// An adaptive limit that only observes knows a wait only when there would have been none.
-async fn quiet_dry_run() -> Result<(), BoxError> {
+async fn quiet_observer() -> Result<(), BoxError> {
     let limit = AdaptiveConcurrencyLimitLayer::builder().name("quiet").observe_only().build()?;
     trickle(limit.layer(service_fn(succeed)), ()).await
 }

@@ -48,8 +48,8 @@ macro_rules! metric_names {
             class_wait: concat!($prefix, "_class_wait_seconds"),
             class_released: concat!($prefix, "_class_released_total"),
             class_rejected: concat!($prefix, "_class_rejected_total"),
-            observed: concat!($prefix, "_dry_run_total"),
-            observed_wait: concat!($prefix, "_dry_run_wait_seconds"),
+            observed: concat!($prefix, "_observe_only_total"),
+            observed_wait: concat!($prefix, "_observe_only_wait_seconds"),
         }
     };
 }

@@ -64,7 +64,7 @@ async fn a_limit_that_observes_passes_everything_and_reports_what_it_would_have_
     assert_eq!(counts(layer.handle().snapshot().observed), [2, 3, 5]);
     let value = |verdict: &str, reason: &str| {
         let labels = format!(r#"name="default",sluice_verdict="{verdict}",reason="{reason}""#);
-        metric(&recorder, &format!("adaptive_concurrency_dry_run_total{{{labels}}}"))
+        metric(&recorder, &format!("adaptive_concurrency_observe_only_total{{{labels}}}"))
     };
     assert_eq!([value("sent", "none"), value("delayed", "none")], [2.0, 3.0]);
     assert_eq!([value("refused", "queue_full"), value("refused", "deadline_exceeded")], [4.0, 1.0]);
