@@ -84,3 +84,17 @@ fn it_handles_backends_beyond_the_scoreboard() {
         assert!(measured.0 >= goodput && measured.1 <= latency, "{backend}: {measured:?}");
     }
 }
+
+/// Each of these random worlds offers false evidence for holding requests back.
+#[test]
+fn it_is_not_misled_into_starving_a_backend() {
+    for (number, trap, least) in [
+        ("281", "it speeds up by itself during a cut", 0.7),
+        ("835", "it has rare errors that no pace stops", 0.85),
+        ("1050", "it sheds above a fixed number, while its requests change in size", 0.7),
+    ] {
+        let sweep = json(&["sweep", "--first", number, "--backends", "1"]);
+        let goodput = sweep["backends"][0]["figures"]["goodput_vs_expert"].as_f64().unwrap();
+        assert!(goodput >= least, "{trap}: {goodput}");
+    }
+}

@@ -122,6 +122,11 @@ impl Streak {
         Self { first_rate, early: (0.0, 0.0), late: (0.0, 0.0) }
     }
 
+    /// Whether `rate` is still below the one at which the cuts began.
+    pub(super) fn covers(&self, rate: f64) -> bool {
+        rate < self.first_rate
+    }
+
     /// Takes the requests and failures at `rate`. Returns the share that fails whatever the load,
     /// once a third less load has not halved it. A backend that fails half has some other trouble.
     pub(super) fn add(&mut self, rate: f64, requests: f64, failures: f64) -> Option<f64> {

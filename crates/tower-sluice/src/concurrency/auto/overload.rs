@@ -70,6 +70,8 @@ pub(super) struct Overload {
     unpaid: f64,
     /// The others in flight at the latest run of failures.
     last_others: usize,
+    /// The latest ceiling on requests in flight that lasted through its hold.
+    proven_cap: Option<usize>,
     has_paced: bool,
     last_silence: Seconds,
     was_cancellation: bool,
@@ -115,6 +117,7 @@ impl Overload {
         }
         if !self.is_active() {
             (self.evidence, self.streak, self.has_paced) = (None, None, false);
+            self.proven_cap = None;
             if self.meter.take_if(|it| now - it.time > LONGEST_WINDOW).is_some() {
                 self.last_silence = 0.0;
             }
@@ -215,22 +218,27 @@ impl Overload {
         let is_repeat = mem::replace(&mut self.last_others, others) == others;
         let has_cap_failed = self.ceiling.is_some_and(|it| it.limit(time).is_some());
         let has_cut_failed = self.ceiling.is_some_and(|it| it.is_young(time));
+        if !has_cap_failed {
+            self.proven_cap = self.ceiling.and_then(|it| it.in_flight).or(self.proven_cap);
+        }
+        // Failures that begin just above a cap that has held show a fixed number of workers,
+        // whatever the pace. The others may include some that are being refused too.
+        let proven = self.proven_cap.filter(|&cap| (cap..=cap + cap / 32).contains(&others));
         let crowded = match self.ceiling.filter(|it| it.in_flight.is_none()).and(self.rate(time)) {
             _ if has_cap_failed || has_cut_failed => f64::INFINITY,
             Some(_) if is_repeat => 1.03 * mean,
             Some(pace) => 1.15 * mean.max(pace * moment.duration),
             None => 0.85 * mean,
         };
-        if others as f64 >= crowded.max(1.0) {
+        if proven.is_some() || others as f64 >= crowded.max(1.0) {
             self.streak = None;
-            // The others may include one that is being refused too. So a cap that has held stays,
-            // unless they are clearly more.
-            let held = self.ceiling.and_then(|it| it.in_flight);
-            let held = held.filter(|&cap| (cap..=cap + cap / 32).contains(&others));
-            return self.cap(held.unwrap_or(others), moment);
+            return self.cap(proven.unwrap_or(others), moment);
         }
 
-        if let Some(rate) = self.rate(time).filter(|_| has_cut_failed) {
+        // Rare errors let a cut last a while, so a streak goes on until the pace has recovered.
+        let is_streak =
+            |&rate: &f64| has_cut_failed || self.streak.is_some_and(|it| it.covers(rate));
+        if let Some(rate) = self.rate(time).filter(is_streak) {
             let streak = self.streak.get_or_insert(Streak::from(rate));
             if let Some(share) = streak.add(rate, stretch.sent, stretch.sent - stretch.accepted) {
                 self.failures.accept(share);

@@ -24,6 +24,8 @@ const WATCHED_ROUNDS: u32 = 2;
 /// The first cut of a test is to this share, and has helped if it shows this slope.
 const TEST_CUT: f64 = 0.6;
 const HELPS: f64 = 0.4;
+/// A queue gives a slope of 1. One that is surely above this has some other cause.
+const STEEPEST: f64 = 1.5;
 
 /// Each reading moves the usual and the lowest duration this much of the way toward expiry.
 const FORGETTING: f64 = 0.0025;
@@ -119,6 +121,10 @@ impl Capacity {
         let is_lower = reading.in_flight < 0.95 * from.in_flight;
         let slope = if is_lower { from.slope_to(&reading) } else { Estimate::default() };
         let target = self.target_slope(&reading);
+        if slope.at_least(1.0) > STEEPEST && target != BACKLOG_SLOPE && reading.is_held() {
+            // The backend sped up by itself just as we cut, so the wave must decide.
+            return self.hold(from.in_flight, from);
+        }
         // A cut adds to a backlog, so there it needs firmer grounds.
         let has_helped = if target == BACKLOG_SLOPE {
             slope.at_least(1.0) > TARGET_SLOPE
