@@ -81,7 +81,7 @@ impl Algorithm for Auto {
         if is_at_limit {
             self.capacity.on_limit_reached();
         }
-        self.stall.on_start(now);
+        self.stall.on_start(control.now());
         self.sampling.on_start(control);
         self.advance(control);
     }
@@ -185,9 +185,9 @@ impl Auto {
 
     /// Ends and reads the rounds that are due, and applies the bounds.
     fn advance(&mut self, control: &mut Control) {
-        let (now, wall_time) = (control.now().as_secs_f64(), control.unix_time().as_secs_f64());
+        let now = control.now().as_secs_f64();
         let is_over = match self.capacity.half_ends_at() {
-            Some(end) => wall_time >= end,
+            Some(end) => wall_time(control) >= end,
             None => self.rounds.has_enough(now, self.capacity.effort(), self.capacity.limit()),
         };
         let is_full = control.waiting() > 0 && control.in_flight() >= self.capacity.limit();
@@ -204,14 +204,16 @@ impl Auto {
             self.rounds.restart(now, control.started());
         }
         if has_moved || is_over {
-            self.capacity.begin_half(wall_time, self.rounds.span());
+            self.capacity.begin_half(wall_time(control), self.rounds.span());
         }
         self.capacity.fit_to(control);
         self.apply(control);
 
-        let half_ends_in = self.capacity.half_ends_at().map_or(f64::MAX, |end| end - wall_time);
-        let delay = half_ends_in.min(self.stall.next_check() - now).max(0.0);
-        control.set_timer(seconds(delay));
+        let mut delay = self.stall.next_check().saturating_sub(control.now());
+        if let Some(end) = self.capacity.half_ends_at() {
+            delay = delay.min(seconds((end - wall_time(control)).max(0.0)));
+        }
+        control.set_timer(delay);
     }
 
     fn on_reading(&mut self, reading: Reading, control: &mut Control) {
@@ -230,19 +232,32 @@ impl Auto {
     }
 
     fn apply(&self, control: &mut Control) {
-        let now = control.now().as_secs_f64();
-        let (mut bound, mut spacing) = (self.overload.limit(now), self.overload.spacing(now));
-        if control.min_limit() > 1 && spacing > 0.0 {
-            // The user wants that many in flight, whatever happens, and spacing would undercut it.
-            bound = bound.min((self.rounds.duration() / mem::take(&mut spacing)) as usize);
-        }
-        let (reason, evidence) = if bound <= self.capacity.limit() || spacing > 0.0 {
+        let (bound, spacing) = self.overload_bounds(control);
+        let (reason, evidence) = if bound <= self.capacity.limit() || !spacing.is_zero() {
             self.overload.grounds()
         } else {
             self.capacity.grounds()
         };
         control.set_limit(self.capacity.limit().min(bound), reason);
-        control.set_spacing(Duration::from_secs_f64(spacing), reason);
+        control.set_spacing(spacing, reason);
         control.set_evidence(evidence);
     }
+
+    /// The limit and the spacing that failures call for.
+    fn overload_bounds(&self, control: &Control) -> (usize, Duration) {
+        if !self.overload.is_active() {
+            return (usize::MAX, Duration::ZERO);
+        }
+        let now = control.now().as_secs_f64();
+        let (bound, spacing) = (self.overload.limit(now), self.overload.spacing(now));
+        if control.min_limit() > 1 && spacing > 0.0 {
+            // The user wants that many in flight, whatever happens, and spacing would undercut it.
+            return (bound.min((self.rounds.duration() / spacing) as usize), Duration::ZERO);
+        }
+        (bound, Duration::from_secs_f64(spacing))
+    }
+}
+
+fn wall_time(control: &Control) -> Seconds {
+    control.unix_time().as_secs_f64()
 }
