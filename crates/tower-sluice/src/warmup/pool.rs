@@ -109,7 +109,7 @@ impl Pool {
         overall: Option<Arc<Plan>>,
     ) -> Result<(MemberName, Arc<Destination>), InvalidSetting> {
         let is_valid = (1..=MAX_NAME_BYTES).contains(&name.len());
-        let length = format_args!("a name of {} bytes", name.len());
+        let length = format!("a name of {} bytes", name.len());
         require(is_valid, "member", length, format_args!("one of 1 to {MAX_NAME_BYTES}"))?;
         plan.iter().try_for_each(Plan::validate)?;
         let members = &mut *self.members.lock();
