@@ -31,6 +31,18 @@ async fn it_doubles_to_the_maximum_on_a_healthy_backend() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn ignored_results_get_the_room_that_they_ask_for_and_no_more() {
+    let layer = auto(1).classifier(|_: &Result<u64, io::Error>| Outcome::Ignore).build().unwrap();
+    let client = layer.layer(Backend::taking(ms(20)));
+    for _ in 0..100 {
+        send_all(&client, [0; 50]).await;
+    }
+    assert_eq!(layer.handle().snapshot().limit, 64);
+    saturate(&client, SECOND).await;
+    assert_eq!(layer.handle().snapshot().limit, 1_000);
+}
+
+#[tokio::test(start_paused = true)]
 async fn with_demand_below_the_limit_it_neither_grows_nor_decays() {
     let layer = auto(50).build().unwrap();
     let client = layer.layer(Backend::new(|call| (ms(18 + call.at.as_millis() as u64 % 5), true)));

@@ -194,6 +194,9 @@ impl Auto {
         if is_over && is_full && self.rounds.is_empty() {
             self.capacity.on_starved();
         }
+        if let Some(peak) = self.rounds.peak_if_ignored().filter(|_| !self.overload.is_active()) {
+            self.capacity.on_ignored_round(peak);
+        }
         let reading =
             if is_over { self.rounds.close(now, control.started()) } else { self.rounds.poll(now) };
         if let Some(reading) = reading {

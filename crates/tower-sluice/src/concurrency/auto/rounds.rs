@@ -44,6 +44,7 @@ struct Round {
     includes_bodies: bool,
     started: f64,
     held: f64,
+    ignored: f64,
     in_flight_sum: f64,
     peak: usize,
     /// The requests that are still being timed, and the sum of their starts since `began`.
@@ -67,6 +68,7 @@ impl Round {
     /// Ends a request's timing. Returns `time` if it counts, as that of a success does.
     fn stop(&mut self, sample: &Sample, time: Seconds) -> Option<Seconds> {
         self.out -= 1.0;
+        self.ignored += f64::from(sample.outcome == Some(Outcome::Ignore));
         self.out_since -= sample.started_at.as_secs_f64() - self.began;
         (sample.outcome == Some(Outcome::Success)).then(|| {
             self.successes += 1.0;
@@ -206,6 +208,12 @@ impl Rounds {
         self.restart(now, next_sequence);
         self.closed = Some(current);
         reading
+    }
+
+    /// The most in flight in the closed round, if every result of it was ignored. Such a round
+    /// gives no reading.
+    pub(super) fn peak_if_ignored(&self) -> Option<usize> {
+        self.closed.as_ref().filter(|it| it.ignored == it.started).map(|it| it.peak)
     }
 
     /// Reads the closed round, if it has its answers.

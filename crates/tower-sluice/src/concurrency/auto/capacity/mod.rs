@@ -182,6 +182,16 @@ impl Capacity {
         }
     }
 
+    /// Results such as 404s are no grounds for a limit, so doubling goes on without a reading.
+    pub(super) fn on_ignored_round(&mut self, peak: usize) {
+        if let Phase::Rising { base } = self.phase
+            && peak >= self.limit()
+            && self.limit < self.max
+        {
+            self.enter(Phase::Rising { base }, 2.0 * self.limit, Reason::Growth);
+        }
+    }
+
     /// `started_at` is on the wall clock.
     pub(super) fn on_success(&mut self, started_at: Seconds, time: Seconds, in_flight: usize) {
         self.recent += (time - self.recent) / 32.0;
