@@ -92,6 +92,7 @@ fn it_is_not_misled_into_starving_a_backend() {
         ("281", "it speeds up by itself during a cut", 0.7),
         ("835", "it has rare errors that no pace stops", 0.85),
         ("1050", "it sheds above a fixed number, while its requests change in size", 0.7),
+        ("5126", "its requests become five times slower at any load", 0.85),
     ] {
         let sweep = json(&["sweep", "--first", number, "--backends", "1"]);
         let goodput = sweep["backends"][0]["figures"]["goodput_vs_expert"].as_f64().unwrap();

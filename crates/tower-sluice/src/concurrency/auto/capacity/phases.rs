@@ -132,7 +132,8 @@ impl Capacity {
             slope.value >= HELPS.min(target)
         };
         if let Some(undo) = undo.filter(|_| !has_helped) {
-            // The backend is slower whatever we do.
+            // The backend is slower whatever we do, so that rise is no inflation either.
+            self.lowest *= self.usual.map_or(1.0, |it| (from.duration() / it.duration()).max(1.0));
             self.usual = Some(from);
             self.has_moved = true;
             return self.resume(undo, from);
