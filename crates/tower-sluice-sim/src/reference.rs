@@ -1,6 +1,6 @@
 //! The runs that a scenario is compared with: no limit, and an expert's fixed one.
 
-use std::{collections::HashMap, time::Duration};
+use std::{cell::Cell, collections::HashMap, time::Duration};
 
 use anyhow::Result;
 
@@ -86,12 +86,14 @@ fn expert_limit(scenario: &Scenario, seed: u64) -> Result<usize> {
     }
 
     let mut known = HashMap::new();
+    let has_flooded = Cell::new(false);
     let mut goodput = |limit: usize| -> Result<f64> {
         if let Some(&goodput) = known.get(&limit) {
             return Ok(goodput);
         }
         let recording = run(&with_fixed_limit(&trial, limit), seed)?;
         let last = recording.samples.last().expect("a run has samples");
+        has_flooded.set(last.at < trial.duration.0);
         let goodput = last.backend.successes[0] as f64 / last.at.as_secs_f64();
         Ok(*known.entry(limit).or_insert(goodput))
     };
@@ -110,7 +112,9 @@ fn expert_limit(scenario: &Scenario, seed: u64) -> Result<usize> {
     let start = full_batch.unwrap_or((rate * rtt).round() as usize).clamp(1, most);
     let mut limit = start;
     while limit < most && is_worthwhile(limit, above(limit))? {
-        limit = above(limit);
+        // If even a flood of refusals pays, as for cache hits, so does any larger one. Each trial
+        // of one takes seconds.
+        limit = if has_flooded.get() { most } else { above(limit) };
     }
     while (2..=start).contains(&limit) && !is_worthwhile(below(limit), limit)? {
         limit = below(limit);

@@ -85,6 +85,31 @@ fn it_handles_backends_beyond_the_scoreboard() {
     }
 }
 
+/// The first few requests may all be cache hits, which makes the next ones look queued.
+#[test]
+fn a_lucky_start_seldom_ends_the_doubling() {
+    for (duration, backend) in [
+        ("1500ms", "cache = { hits = 0.7, latency = '701us' }"),
+        (
+            "3s",
+            "cache = { hits = 0.3, latency = '701us' }\n\
+             stream = { headers = 'before_queue', first_data = 0.05 }",
+        ),
+    ] {
+        let scenario = format!(
+            "duration = '{duration}'\n[limit]\n[traffic]\ncallers = 320\n\
+             [backend]\nworkers = 40\nlatency = '14ms'\nsigma = 0.59\n{backend}"
+        );
+        let starved = with_file(scenario, |path| {
+            let goodput = |seed: u32| {
+                json(&["run", path, "--seed", &seed.to_string()])["figures"]["goodput"].as_f64()
+            };
+            (1_000..1_100).filter(|&seed| goodput(seed).unwrap() < 0.6).count()
+        });
+        assert!(starved <= 5, "{backend}: {starved} of 100");
+    }
+}
+
 /// Each of these random worlds offers false evidence for holding requests back.
 #[test]
 fn it_is_not_misled_into_starving_a_backend() {
@@ -93,6 +118,7 @@ fn it_is_not_misled_into_starving_a_backend() {
         ("835", "it has rare errors that no pace stops", 0.85),
         ("1050", "it sheds above a fixed number, while its requests change in size", 0.7),
         ("5126", "its requests become five times slower at any load", 0.85),
+        ("10791", "they do so just after a queue was seen, which calls for one cut only", 0.7),
     ] {
         let sweep = json(&["sweep", "--first", number, "--backends", "1"]);
         let goodput = sweep["backends"][0]["figures"]["goodput_vs_expert"].as_f64().unwrap();

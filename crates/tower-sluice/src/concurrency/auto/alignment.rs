@@ -8,8 +8,9 @@ use super::Seconds;
 
 /// It listens for at least and at most this many halves before it decides.
 const HALVES: (u32, u32) = (6, 128);
-/// A wave is heard, and is off ours, at this many standard errors.
-const HEARD: f64 = 4.0;
+/// A wave is heard, and is off ours, at this many standard errors. The first is high, since requests
+/// that queue together are slow together, and a false shift takes a client out of step.
+const HEARD: f64 = 5.0;
 const OFF: f64 = 3.0;
 /// A shift of less than this share of a half isn't made, so clients with good clocks stay on them.
 const MIN_SHIFT: f64 = 0.1;

@@ -11,6 +11,9 @@ pub(super) const MIN_DURATION: Seconds = 0.001;
 /// Numbers in flight within this ratio of each other are about the same.
 pub(super) const ALIKE: f64 = 1.3;
 
+/// A rise is believed at this many standard errors.
+const SURE: f64 = 1.3;
+
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Reading {
     pub(super) requests: f64,
@@ -64,6 +67,15 @@ impl Reading {
         Estimate { value, error: (self.variance + other.variance).sqrt() }
     }
 
+    /// Whether requests are surely faster than in `other`, by `bar`, which is a logarithm.
+    ///
+    /// A few requests can all miss the slow kind, and their mean is then a small part of the true
+    /// one. So the error is taken as a share of the slower mean, and not of this one.
+    pub(super) fn is_surely_faster(&self, other: &Self, bar: f64) -> bool {
+        let rise = self.rise_to(other);
+        (bar - rise.value).exp() + SURE * rise.error < 1.0
+    }
+
     /// The logarithm of how many times more are in flight in `other`.
     pub(super) fn growth_to(&self, other: &Self) -> f64 {
         (other.in_flight / self.in_flight).ln()
@@ -100,6 +112,8 @@ impl Reading {
     pub(super) fn revised_by(self, newer: &Self) -> Self {
         let is_same_kind = self.includes_bodies == newer.includes_bodies;
         Self {
+            // Its requests said nothing of bodies, so it must not weigh on a mean that has them.
+            requests: if is_same_kind { self.requests } else { 1.0 },
             time: if is_same_kind { self.time } else { self.rtt + newer.time - newer.rtt },
             includes_bodies: newer.includes_bodies,
             variance: newer.variance * newer.requests / self.requests,

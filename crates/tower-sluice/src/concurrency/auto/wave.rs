@@ -51,6 +51,8 @@ pub(super) struct Wave {
     earlier: [Option<Reading>; 2],
     pooled_slope: Option<Estimate>,
     steps: f64,
+    /// The logarithm of how far the latest step lowered the centre.
+    latest_cut: f64,
     /// For about how many halves the pooled slope has been above its target.
     queueing_halves: u32,
 }
@@ -65,6 +67,7 @@ impl Wave {
             earlier: [None; 2],
             pooled_slope: None,
             steps: 0.0,
+            latest_cut: 0.0,
             queueing_halves: 0,
         }
     }
@@ -154,13 +157,17 @@ impl Wave {
             .max(WIDTH_PER_EXCESS * (pooled.at_least(0.5) - target));
         self.width += (wanted.min(MAX_WIDTH) - self.width) / 4.0;
         // A step beyond the width would outrun what the halves show.
-        self.centre *= step.clamp(-0.75 * self.width, 0.75 * self.width).exp();
+        let step = step.clamp(-0.75 * self.width, 0.75 * self.width);
+        self.centre *= step.exp();
+        self.latest_cut = (-step).max(0.0);
         Some([around, middle])
     }
 
     /// Adds a slope to the mean of recent ones, which starts at `target`.
     fn pool(&mut self, slope: Estimate, target: f64) -> Estimate {
         let weight = (POOLING / slope.error.hypot(MIN_ERROR)).max(1.0 / (self.steps + 3.0));
+        // Slopes from before a cut are those of a higher limit, and must not call for cut after cut.
+        let weight = weight.max(self.latest_cut);
         let before = self.pooled_slope.map_or(target, |it| it.value);
         // Successive slopes share two of their three readings, so they average out more slowly.
         let error = slope.error * (4.0 / 3.0 * weight).sqrt();

@@ -18,6 +18,8 @@ const MIN_REQUESTS: f64 = 20.0;
 const MAX_BASE_VARIANCE: f64 = 0.2;
 /// A base with less variance than this is not pooled with slower readings, which may have a queue.
 const PRECISE_BASE: f64 = 0.03;
+/// A reading replaces the base if it is faster by this many standard errors. It may only be lucky.
+const SPED_UP: f64 = 4.0;
 
 /// If no more are in flight after this many rounds, the longer duration is the usual one.
 const WATCHED_ROUNDS: u32 = 2;
@@ -55,7 +57,7 @@ impl Capacity {
         let bar = if is_behind { worthwhile } else { SLOWER };
         let is_full = reading.is_held() || (self.is_starting() && !is_behind && reading.is_level());
 
-        if is_sound && is_full && rise.at_least(1.3) > bar {
+        if is_sound && is_full && base.is_surely_faster(&reading, bar) {
             self.evidence = base.evidence_with(&reading);
             let unqueued = reading.without_queue(&base);
             if is_behind && self.backlog.is_draining() {
@@ -78,7 +80,7 @@ impl Capacity {
             _ if is_sound => rise.error,
             _ => f64::INFINITY,
         };
-        let base = if (is_behind && rise.value < worthwhile) || rise.at_least(-2.0) < 0.0 {
+        let base = if (is_behind && rise.value < worthwhile) || rise.at_least(-SPED_UP) < 0.0 {
             reading
         } else if rise.value > apart {
             base
