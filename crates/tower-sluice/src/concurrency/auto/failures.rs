@@ -55,14 +55,21 @@ impl Failures {
         (self.background / (self.requests + 20.0)).min(self.proven.max(USUAL_BACKGROUND))
     }
 
+    fn tolerated_share(&self, wariness: Wariness) -> f64 {
+        let share = (TOLERANCE * self.share()).clamp(TOLERATED.0, TOLERATED.1);
+        if wariness != Wariness::Relaxed {
+            return share;
+        }
+        // The first requests can't tell the background yet.
+        share.max(USUAL_BACKGROUND).max(6.0 / (self.requests + 30.0))
+    }
+
     /// `is_calm` says that the load is below any that has caused overload.
     pub(super) fn on_success(&mut self, wariness: Wariness, is_calm: bool) {
-        let mut tolerated = (TOLERANCE * self.share()).clamp(TOLERATED.0, TOLERATED.1);
-        if wariness == Wariness::Relaxed {
-            // The first requests can't tell the background yet.
-            tolerated = tolerated.max(USUAL_BACKGROUND).max(6.0 / (self.requests + 30.0));
+        if self.excess > 0.0 {
+            let tolerated = self.tolerated_share(wariness);
+            self.excess = (self.excess - tolerated / (1.0 - tolerated)).max(0.0);
         }
-        self.excess = (self.excess - tolerated / (1.0 - tolerated)).max(0.0);
         self.run_requests += 1.0;
         if self.excess == 0.0 {
             let (requests, run) = (std::mem::take(&mut self.run_requests), self.run.take());

@@ -178,18 +178,35 @@ impl Auto {
     fn on_answer(&mut self, sample: &Sample, time: Option<Seconds>, control: &Control) {
         self.stall.on_answer(sample.held.as_secs_f64());
         if let Some(time) = time {
-            let started_at = control.unix_time() - (control.now() - sample.started_at);
-            self.capacity.on_success(started_at.as_secs_f64(), time, control.in_flight());
+            self.capacity.on_success(sample, time, control);
         }
     }
 
     /// Ends and reads the rounds that are due, and applies the bounds.
+    #[inline(always)]
     fn advance(&mut self, control: &mut Control) {
         let now = control.now().as_secs_f64();
         let is_over = match self.capacity.half_ends_at() {
             Some(end) => wall_time(control) >= end,
             None => self.rounds.has_enough(now, self.capacity.effort(), self.capacity.limit()),
         };
+        if is_over || self.rounds.has_closed() || self.capacity.has_moved() {
+            self.turn_rounds(is_over, control);
+        }
+        self.capacity.fit_to(control);
+        self.apply(control);
+
+        let mut delay = self.stall.next_check().saturating_sub(control.now());
+        if let Some(end) = self.capacity.half_ends_at() {
+            delay = delay.min(seconds((end - wall_time(control)).max(0.0)));
+        }
+        control.set_timer(delay);
+    }
+
+    /// Most events need none of this, so it is kept out of their way.
+    #[inline(never)]
+    fn turn_rounds(&mut self, is_over: bool, control: &mut Control) {
+        let now = control.now().as_secs_f64();
         let is_full = control.waiting() > 0 && control.in_flight() >= self.capacity.limit();
         if is_over && is_full && self.rounds.is_empty() {
             self.capacity.on_starved();
@@ -209,14 +226,6 @@ impl Auto {
         if has_moved || is_over {
             self.capacity.begin_half(wall_time(control), self.rounds.span());
         }
-        self.capacity.fit_to(control);
-        self.apply(control);
-
-        let mut delay = self.stall.next_check().saturating_sub(control.now());
-        if let Some(end) = self.capacity.half_ends_at() {
-            delay = delay.min(seconds((end - wall_time(control)).max(0.0)));
-        }
-        control.set_timer(delay);
     }
 
     fn on_reading(&mut self, reading: Reading, control: &mut Control) {
@@ -234,6 +243,7 @@ impl Auto {
         self.capacity.on_reading(reading, control, self.overload.is_active());
     }
 
+    #[inline(always)]
     fn apply(&self, control: &mut Control) {
         let (bound, spacing) = self.overload_bounds(control);
         let (reason, evidence) = if bound <= self.capacity.limit() || !spacing.is_zero() {

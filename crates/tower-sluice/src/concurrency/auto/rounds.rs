@@ -159,7 +159,8 @@ impl Rounds {
             if self.streams.weight == 0.0 {
                 self.typical = Some((rtt, held));
             }
-            self.streams.add(f64::from(held > 2.0 * rtt.max(MIN_DURATION)), 1.0);
+            let is_stream = sample.first_data.is_some() && held > 2.0 * rtt.max(MIN_DURATION);
+            self.streams.add(f64::from(is_stream), 1.0);
         }
         let (round, is_answer) = (self.round_of(sample)?, sample.first_data.is_none());
         if is_answer && is_success {
@@ -185,13 +186,25 @@ impl Rounds {
     /// Whether the current round has enough requests, and the one before it has been read.
     pub(super) fn has_enough(&self, now: Seconds, effort: Effort, limit: usize) -> bool {
         let round = &self.current;
+        // A very fast backend would otherwise have a round read every few requests.
+        let is_too_short = effort == Effort::Thorough && now - round.began < MIN_DURATION;
+        if is_too_short || self.closed.is_some() {
+            return false;
+        }
         let slots = if round.held > 0.0 { limit } else { round.peak } as f64;
+        let is_precise = round.started >= self.requests_for_precision()
+            || round.started >= f64::from(effort as u8) * slots;
         let least = if effort == Effort::Hasty { 1.0 } else { MIN_REQUESTS };
-        let wanted = self.requests_for_precision().min(f64::from(effort as u8) * slots);
+        if !is_precise || round.started < least {
+            return false;
+        }
         // Slots that streams keep for good never turn over, so time can stand in for them.
-        let has_turned_over = round.started >= slots
-            || (round.peak >= limit && now - round.began >= PATIENCE_IN_SPANS * self.span());
-        self.closed.is_none() && has_turned_over && round.started >= wanted.max(least)
+        round.started >= slots
+            || (round.peak >= limit && now - round.began >= PATIENCE_IN_SPANS * self.span())
+    }
+
+    pub(super) fn has_closed(&self) -> bool {
+        self.closed.is_some()
     }
 
     fn requests_for_precision(&self) -> f64 {

@@ -22,7 +22,7 @@ use super::{
     rounds::Effort,
     wave::Wave,
 };
-use crate::concurrency::{Control, Evidence, Reason};
+use crate::concurrency::{Control, Evidence, Reason, Sample};
 
 /// The slope to steer for. There, 10% more concurrency gives 3% more throughput.
 const TARGET_SLOPE: f64 = 0.69;
@@ -106,7 +106,8 @@ impl Default for Capacity {
 
 impl Capacity {
     pub(super) fn limit(&self) -> usize {
-        self.limit as usize
+        // Every limit fits, and this conversion is several times cheaper.
+        self.limit as u32 as usize
     }
 
     pub(super) fn grounds(&self) -> (Reason, Option<Evidence>) {
@@ -122,6 +123,10 @@ impl Capacity {
 
     pub(super) fn is_starting(&self) -> bool {
         self.usual.is_none() && matches!(self.phase, Phase::Rising { .. })
+    }
+
+    pub(super) fn has_moved(&self) -> bool {
+        self.has_moved
     }
 
     pub(super) fn take_moved(&mut self) -> bool {
@@ -157,8 +162,10 @@ impl Capacity {
     /// Takes on the user's initial limit and bounds.
     pub(super) fn fit_to(&mut self, control: &Control) {
         (self.min, self.max) = (control.min_limit() as f64, control.max_limit() as f64);
-        let limit = if self.limit == 0.0 { control.limit() as f64 } else { self.limit };
-        self.limit = limit.clamp(self.min, self.max);
+        if !(self.min..=self.max).contains(&self.limit) {
+            let limit = if self.limit == 0.0 { control.limit() as f64 } else { self.limit };
+            self.limit = limit.clamp(self.min, self.max);
+        }
     }
 
     pub(super) fn make_room(&mut self, room: usize) {
@@ -192,11 +199,14 @@ impl Capacity {
         }
     }
 
-    /// `started_at` is on the wall clock.
-    pub(super) fn on_success(&mut self, started_at: Seconds, time: Seconds, in_flight: usize) {
+    pub(super) fn on_success(&mut self, sample: &Sample, time: Seconds, control: &Control) {
+        let in_flight = control.in_flight();
         self.recent += (time - self.recent) / 32.0;
         match (&self.phase, self.usual) {
-            (Phase::Holding(_), _) => self.alignment.on_success(started_at, time),
+            (Phase::Holding(_), _) => {
+                let started_at = control.unix_time() - (control.now() - sample.started_at);
+                self.alignment.on_success(started_at.as_secs_f64(), time);
+            }
             (Phase::Open | Phase::Rising { .. }, Some(usual))
                 if usual.variance <= ROUGH
                     && self.recent > FAR_SLOWER * usual.duration()
