@@ -125,3 +125,27 @@ fn it_is_not_misled_into_starving_a_backend() {
         assert!(goodput >= least, "{trap}: {goodput}");
     }
 }
+
+/// The first failures may come close together by chance, and look like those of a rate limit.
+#[test]
+fn errors_that_no_pace_stops_do_not_bring_a_cold_start_to_a_halt() {
+    let scenario = "duration = '60s'\n[limit]\n[traffic]\ncallers = 100\n\
+                    [backend]\nworkers = 20\nlatency = '50ms'\nsigma = 0.3\nerrors = '20%'";
+    with_file(scenario, |path| {
+        for seed in 0..60 {
+            let report = json(&["run", path, "--seed", &seed.to_string()]);
+            let goodput = report["figures"]["goodput"].as_f64().unwrap();
+            assert!(goodput >= 0.3, "seed {seed}: {goodput}");
+        }
+    });
+}
+
+/// The mean of a few such requests is too rough to show a queue before it is many times too long.
+#[test]
+fn clients_whose_requests_vary_widely_do_not_double_on_into_a_long_queue() {
+    for number in ["10060", "10345", "11710"] {
+        let sweep = json(&["sweep", "--first", number, "--backends", "1"]);
+        let latency = sweep["backends"][0]["figures"]["latency_vs_expert"].as_f64().unwrap();
+        assert!(latency <= 3.0, "{number}: {latency}");
+    }
+}

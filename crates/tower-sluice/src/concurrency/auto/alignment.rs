@@ -48,8 +48,9 @@ impl Alignment {
         }
         let (count, sum) =
             self.quarters.iter().fold((0.0, 0.0), |all, it| (all.0 + it.0, all.1 + it.1));
-        // The error of a sum of four means, each of a quarter of the requests.
-        let error = 4.0 * ((self.squares / count - (sum / count).powi(2)) / count).sqrt();
+        // The error of a sum of four means. Few requests start just after a cut, so they differ.
+        let variance = self.squares / count - (sum / count).powi(2);
+        let error = self.quarters.iter().map(|(count, _)| variance / count).sum::<f64>().sqrt();
         // Our high half is the second. A wave that leads ours by a quarter peaks in the middle two.
         let [a, b, c, d] = self.quarters.map(|(count, sum)| sum / count);
         let (in_step, leading) = (c + d - a - b, b + c - a - d);

@@ -9,6 +9,8 @@ const TOLERANCE: f64 = 2.5;
 const TOLERATED: (f64, f64) = (0.03, 0.65);
 /// The most excess failures that chance is allowed.
 const MAX_EXCESS: f64 = 8.0;
+/// A pace above this share of another is about the same.
+const ABOUT: f64 = 0.8;
 
 /// How readily failures are taken for overload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -137,10 +139,20 @@ impl Streak {
     /// Takes the requests and failures at `rate`. Returns the share that fails whatever the load,
     /// once a third less load has not halved it. A backend that fails half has some other trouble.
     pub(super) fn add(&mut self, rate: f64, requests: f64, failures: f64) -> Option<f64> {
-        let tally = if rate > 0.8 * self.first_rate { &mut self.early } else { &mut self.late };
+        let tally = if rate > ABOUT * self.first_rate { &mut self.early } else { &mut self.late };
         *tally = (tally.0 + requests, tally.1 + failures);
         let [early, late] = [self.early, self.late].map(|(requests, failures)| failures / requests);
-        let is_tested = rate < self.first_rate * 2.0 / 3.0 && self.late.1 >= MAX_EXCESS;
-        (is_tested && (early / 2.0..0.5).contains(&late)).then_some(late)
+        // The further the pace has fallen, the longer each failure takes to come, and the more it says.
+        let depth = rate / self.first_rate;
+        let enough = (2.0 * MAX_EXCESS * depth).clamp(MAX_EXCESS / 2.0, MAX_EXCESS);
+        if depth >= 2.0 / 3.0 || self.late.1 < enough {
+            return None;
+        }
+        if (early / 2.0..0.5).contains(&late) {
+            return Some(late);
+        }
+        // The first share may have been high by chance, which must not justify cuts without end.
+        *self = Self { early: self.late, ..Self::from(rate / ABOUT) };
+        None
     }
 }

@@ -8,6 +8,7 @@ mod backlog;
 mod capacity;
 mod ceiling;
 mod failures;
+mod geometric_mean;
 mod overload;
 mod reading;
 mod rounds;
@@ -21,7 +22,7 @@ use self::{
     capacity::Capacity,
     overload::{Moment, Overload},
     reading::Reading,
-    rounds::Rounds,
+    rounds::{Effort, Rounds},
     sampling::Sampling,
     stall::Stall,
 };
@@ -78,6 +79,9 @@ impl Algorithm for Auto {
             self.overload.limit(now) > self.capacity.limit() && control.spacing().is_zero();
         let is_held = is_at_limit || (has_waiters && is_lower_bound);
         self.rounds.on_start(now, control.in_flight(), is_held);
+        if self.capacity.effort() != Effort::Thorough {
+            self.rounds.take_geometric_mean();
+        }
         if is_at_limit {
             self.capacity.on_limit_reached();
         }

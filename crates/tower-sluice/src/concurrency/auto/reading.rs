@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::Seconds;
+use super::{Seconds, geometric_mean::GeometricMean};
 use crate::concurrency::{Evidence, Measurement};
 
 /// Shorter times count as this long. Such delays are mostly scheduling, and not worth a limit.
@@ -29,6 +29,8 @@ pub(super) struct Reading {
     pub(super) includes_bodies: bool,
     /// The squared relative error of `time`.
     pub(super) variance: f64,
+    /// It is taken only while the limit doubles.
+    pub(super) geometric_rtt: GeometricMean,
 }
 
 /// A measured value, and its standard error.

@@ -6,6 +6,7 @@
 
 use super::{
     Seconds,
+    geometric_mean::GeometricMean,
     reading::{MIN_DURATION, Reading},
 };
 use crate::{Outcome, concurrency::Sample};
@@ -57,12 +58,15 @@ struct Round {
     /// The successful answers, and the sum of their RTTs.
     answers: f64,
     rtt_sum: Seconds,
+    /// `None` unless the limit was doubling, as each request adds a logarithm to compute.
+    geometric_rtt: Option<GeometricMean>,
 }
 
 impl Round {
     fn answer(&mut self, rtt: Seconds) {
         self.answers += 1.0;
         self.rtt_sum += rtt;
+        self.geometric_rtt.iter_mut().for_each(|mean| mean.add(rtt));
     }
 
     /// Ends a request's timing. Returns `time` if it counts, as that of a success does.
@@ -129,6 +133,11 @@ impl Rounds {
     /// they fill more of the slots.
     pub(super) fn span(&self) -> Seconds {
         self.duration() * (1.0 + self.spread.value)
+    }
+
+    /// Has the current round take the geometric mean too.
+    pub(super) fn take_geometric_mean(&mut self) {
+        self.current.geometric_rtt.get_or_insert_default();
     }
 
     pub(super) fn on_start(&mut self, now: Seconds, in_flight: usize, is_held: bool) {
@@ -279,6 +288,7 @@ impl Rounds {
             time,
             includes_bodies: round.includes_bodies,
             variance: (self.spread.value.max(own_spread) + doubt) / requests,
+            geometric_rtt: round.geometric_rtt.unwrap_or_default(),
         })
     }
 }

@@ -26,6 +26,9 @@ const MIN_ERROR: f64 = 0.3;
 /// pooled slope by this much.
 const GAIN: f64 = 0.011;
 const POOLING: f64 = 0.06;
+/// Load never makes requests faster. A pooled slope far below 0 comes from chance or from other
+/// clients, and would go on raising the limit long after they are gone.
+const LEAST_POOLED: f64 = -0.5;
 /// The first steps are a quarter of the width for each unit of slope, and fade on this scale.
 const EARLY_STEPS: f64 = 12.0;
 
@@ -171,8 +174,7 @@ impl Wave {
         let before = self.pooled_slope.map_or(target, |it| it.value);
         // Successive slopes share two of their three readings, so they average out more slowly.
         let error = slope.error * (4.0 / 3.0 * weight).sqrt();
-        *self
-            .pooled_slope
-            .insert(Estimate { value: before + weight * (slope.value - before), error })
+        let value = (before + weight * (slope.value - before)).max(LEAST_POOLED);
+        *self.pooled_slope.insert(Estimate { value, error })
     }
 }

@@ -56,8 +56,12 @@ impl Capacity {
         let worthwhile = BACKLOG_SLOPE * base.growth_to(&reading).max(0.5);
         let bar = if is_behind { worthwhile } else { SLOWER };
         let is_full = reading.is_held() || (self.is_starting() && !is_behind && reading.is_level());
+        let is_typically_slower =
+            rise.value > SLOWER && base.geometric_rtt.is_surely_below(&reading.geometric_rtt);
+        let is_slower = (is_sound && base.is_surely_faster(&reading, bar))
+            || (is_typically_slower && !is_behind);
 
-        if is_sound && is_full && base.is_surely_faster(&reading, bar) {
+        if is_full && is_slower {
             self.evidence = base.evidence_with(&reading);
             let unqueued = reading.without_queue(&base);
             if is_behind && self.backlog.is_draining() {
@@ -80,6 +84,12 @@ impl Capacity {
             _ if is_sound => rise.error,
             _ => f64::INFINITY,
         };
+        let (earlier, latest) = (base.geometric_rtt, reading.geometric_rtt);
+        let geometric_rtt = match earlier.rise_to(&latest).filter(|_| !is_behind) {
+            Some(rise) if rise.at_least(1.0) > 0.0 => earlier,
+            Some(rise) if rise.at_least(-SPED_UP) >= 0.0 => earlier.pooled(latest),
+            _ => latest,
+        };
         let base = if (is_behind && rise.value < worthwhile) || rise.at_least(-SPED_UP) < 0.0 {
             reading
         } else if rise.value > apart {
@@ -87,7 +97,7 @@ impl Capacity {
         } else {
             base.pooled(reading)
         };
-        self.double_if_needed(base, reading);
+        self.double_if_needed(Reading { geometric_rtt, ..base }, reading);
     }
 
     fn double_if_needed(&mut self, base: Reading, reading: Reading) {
