@@ -4,10 +4,7 @@
 //! does, since one slow request hardly moves it. It says nothing of throughput, and little of a
 //! queue that most requests never see, so it only helps to end the doubling.
 
-use super::{
-    Seconds,
-    reading::{Estimate, MIN_DURATION},
-};
+use super::{Seconds, estimate::Estimate};
 
 /// Fewer RTTs than this, in two means together, may differ by any amount.
 const MIN_COUNT: f64 = 14.0;
@@ -23,8 +20,9 @@ pub(super) struct GeometricMean {
 }
 
 impl GeometricMean {
+    /// `rtt` must be above 0.
     pub(super) fn add(&mut self, rtt: Seconds) {
-        let log = rtt.max(MIN_DURATION).ln();
+        let log = rtt.ln();
         *self = self.pooled(Self { count: 1.0, sum: log, squares: log * log });
     }
 

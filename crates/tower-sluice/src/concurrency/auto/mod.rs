@@ -7,6 +7,7 @@ mod alignment;
 mod backlog;
 mod capacity;
 mod ceiling;
+mod estimate;
 mod failures;
 mod geometric_mean;
 mod overload;

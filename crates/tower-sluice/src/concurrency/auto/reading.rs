@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use super::{Seconds, geometric_mean::GeometricMean};
+use super::{Seconds, estimate::Estimate, geometric_mean::GeometricMean};
 use crate::concurrency::{Evidence, Measurement};
 
 /// Shorter times count as this long. Such delays are mostly scheduling, and not worth a limit.
@@ -31,20 +31,6 @@ pub(super) struct Reading {
     pub(super) variance: f64,
     /// It is taken only while the limit doubles.
     pub(super) geometric_rtt: GeometricMean,
-}
-
-/// A measured value, and its standard error.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Estimate {
-    pub(super) value: f64,
-    pub(super) error: f64,
-}
-
-impl Estimate {
-    /// The value, less so many standard errors.
-    pub(super) fn at_least(self, errors: f64) -> f64 {
-        self.value - errors * self.error
-    }
 }
 
 impl Reading {

@@ -66,7 +66,7 @@ impl Round {
     fn answer(&mut self, rtt: Seconds) {
         self.answers += 1.0;
         self.rtt_sum += rtt;
-        self.geometric_rtt.iter_mut().for_each(|mean| mean.add(rtt));
+        self.geometric_rtt.iter_mut().for_each(|mean| mean.add(rtt.max(MIN_DURATION)));
     }
 
     /// Ends a request's timing. Returns `time` if it counts, as that of a success does.

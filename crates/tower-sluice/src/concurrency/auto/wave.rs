@@ -1,11 +1,7 @@
 //! The standing experiment. The limit alternates between a low and a high level, and the pair moves
 //! toward where more concurrency stops paying.
 
-use super::{
-    Seconds,
-    alignment::Alignment,
-    reading::{Estimate, Reading},
-};
+use super::{Seconds, alignment::Alignment, estimate::Estimate, reading::Reading};
 
 /// A half lasts at least this many spans, so that most requests start and end at one level.
 const HALF_IN_SPANS: f64 = 2.0;

@@ -106,7 +106,7 @@ impl Default for Capacity {
 
 impl Capacity {
     pub(super) fn limit(&self) -> usize {
-        // Every limit fits, and this conversion is several times cheaper.
+        // Every limit fits, and this takes fewer instructions than going straight to 64 bits.
         self.limit as u32 as usize
     }
 

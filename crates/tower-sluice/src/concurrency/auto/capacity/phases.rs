@@ -4,7 +4,8 @@ use super::{BACKLOG_SLOPE, Capacity, MARGIN, Phase, ROUGH, TARGET_SLOPE};
 use crate::concurrency::{
     Reason,
     auto::{
-        reading::{ALIKE, Estimate, Reading},
+        estimate::Estimate,
+        reading::{ALIKE, Reading},
         wave::Wave,
     },
 };
