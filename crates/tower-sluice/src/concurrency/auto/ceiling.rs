@@ -1,5 +1,7 @@
 //! A bound that overload has called for, and the meter that finds a backend's rate limit.
 
+use std::cmp;
+
 use super::Seconds;
 
 /// By the end of its hold, a ceiling's rate has risen by about this share. The rise goes with the
@@ -60,16 +62,24 @@ impl Ceiling {
     }
 }
 
+/// A request's place among all that started, and when it did.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Start {
+    pub(super) sequence: u64,
+    pub(super) time: Seconds,
+}
+
 /// Counts the successes between refusals. A rate limiter has nothing left at either end of such a
 /// stretch, so what it accepted in between is its rate.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Meter {
     pub(super) began: Seconds,
-    /// The request at which the last stretch ended, and when that started.
-    sequence: u64,
-    pub(super) time: Seconds,
-    /// The failures since.
-    pub(super) failures: f64,
+    /// The refusals at either end of the last stretch.
+    opened: Start,
+    pub(super) ended: Start,
+    /// The failures of requests that started since, and the last of those to start.
+    failures: f64,
+    last_failure: Start,
     /// The totals of recent stretches.
     accepted: f64,
     seconds: Seconds,
@@ -85,23 +95,38 @@ pub(super) struct Stretch {
 }
 
 impl Meter {
-    pub(super) fn starting_at(sequence: u64, time: Seconds) -> Self {
-        Self { began: time, sequence, time, ..Self::default() }
+    pub(super) fn starting_at(refused: Start) -> Self {
+        Self { began: refused.time, opened: refused, ended: refused, ..Self::default() }
     }
 
-    /// Ends a stretch at the request `sequence`, which started at `time`.
+    /// Refusals come back in any order, so each is charged to the stretch in which it was sent.
+    /// Stretches before the last have faded from the totals, and are left as they are.
+    pub(super) fn on_failure(&mut self, request: Start) {
+        if request.sequence > self.ended.sequence {
+            self.failures += 1.0;
+        } else if request.sequence > self.opened.sequence {
+            self.accepted = (self.accepted - 1.0).max(0.0);
+        }
+        if request.sequence > self.last_failure.sequence {
+            self.last_failure = request;
+        }
+    }
+
+    /// Ends a stretch at the request `refused`, or at a later one that has failed.
     ///
-    /// Refusals take about equally long, so the earlier ones are in by now. Any other request of
-    /// the stretch was accepted, even if its answer is still to come.
-    pub(super) fn end_stretch(&mut self, sequence: u64, time: Seconds) -> Stretch {
-        let sent = sequence.saturating_sub(self.sequence) as f64;
-        let (accepted, seconds) = ((sent - self.failures).max(0.0), (time - self.time).max(0.0));
+    /// Any request of the stretch that has not failed counts as accepted, even if its answer is
+    /// still to come.
+    pub(super) fn end_stretch(&mut self, refused: Start) -> Stretch {
+        let end = cmp::max_by_key(refused, self.last_failure, |it| it.sequence);
+        let sent = end.sequence.saturating_sub(self.ended.sequence) as f64;
+        let accepted = (sent - self.failures).max(0.0);
+        let seconds = (end.time - self.ended.time).max(0.0);
         // The past gives way as far as the new stretch has the successes to replace it.
         let replaced = 4.0 * accepted / self.accepted.max(4.0 * MIN_SUCCESSES);
         let kept = (-replaced).exp().max(MIN_SUCCESSES / self.accepted).min(1.0);
         self.accepted = kept * self.accepted + accepted;
         self.seconds = kept * self.seconds + seconds;
-        (self.sequence, self.time, self.failures) = (sequence, time, 0.0);
+        (self.opened, self.ended, self.failures) = (self.ended, end, 0.0);
         Stretch { sent, accepted, seconds }
     }
 
@@ -118,15 +143,49 @@ impl Meter {
 
 #[cfg(test)]
 mod tests {
-    use super::Meter;
+    use super::{Meter, Start};
+
+    /// One of a thousand requests a second.
+    fn request(sequence: u64) -> Start {
+        Start { sequence, time: sequence as f64 / 1_000.0 }
+    }
+
+    fn fail(meter: &mut Meter, sequences: impl Iterator<Item = u64>) {
+        sequences.for_each(|sequence| meter.on_failure(request(sequence)));
+    }
 
     #[test]
     fn the_rate_is_the_successes_between_refusals_and_a_short_stretch_hardly_moves_it() {
-        let mut meter = Meter::starting_at(100, 5.0);
-        meter.failures = 200.0;
-        assert_eq!((meter.end_stretch(900, 7.0).accepted, meter.rate()), (600.0, 300.0));
-        meter.failures = 9.0;
-        meter.end_stretch(910, 7.1);
+        let mut meter = Meter::starting_at(request(1_000));
+        fail(&mut meter, 1_601..=3_000);
+        assert_eq!((meter.end_stretch(request(3_000)).accepted, meter.rate()), (600.0, 300.0));
+        fail(&mut meter, 3_002..=3_100);
+        meter.end_stretch(request(3_100));
         assert!((280.0..300.0).contains(&meter.rate()));
+    }
+
+    #[test]
+    fn refusals_of_requests_from_before_the_first_stretch_do_not_count() {
+        let mut meter = Meter::starting_at(request(1_000));
+        fail(&mut meter, (900..1_000).chain(1_501..=2_000));
+        assert_eq!((meter.end_stretch(request(2_000)).accepted, meter.rate()), (500.0, 500.0));
+    }
+
+    #[test]
+    fn a_stretch_runs_to_the_last_request_refused_whichever_refusal_ends_it() {
+        let mut meter = Meter::starting_at(request(1_000));
+        fail(&mut meter, (1_501..=2_000).rev());
+        assert_eq!((meter.end_stretch(request(1_501)).accepted, meter.rate()), (500.0, 500.0));
+    }
+
+    #[test]
+    fn a_late_refusal_corrects_its_own_stretch_and_not_the_next() {
+        let mut meter = Meter::starting_at(request(1_000));
+        fail(&mut meter, 1_601..=2_000);
+        meter.end_stretch(request(2_000));
+        fail(&mut meter, 1_501..=1_600);
+        assert_eq!(meter.rate(), 500.0);
+        fail(&mut meter, 2_501..=3_000);
+        assert_eq!(meter.end_stretch(request(3_000)).accepted, 500.0);
     }
 }

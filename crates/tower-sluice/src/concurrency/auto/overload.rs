@@ -7,7 +7,7 @@ use std::{mem, time::Duration};
 
 use super::{
     Seconds,
-    ceiling::{Ceiling, LONGEST_WINDOW, Meter, Stretch},
+    ceiling::{Ceiling, LONGEST_WINDOW, Meter, Start, Stretch},
     failures::{Failures, Run, Streak, Wariness},
 };
 use crate::concurrency::{Evidence, Reason, Sample};
@@ -118,7 +118,7 @@ impl Overload {
         if !self.is_active() {
             (self.evidence, self.streak, self.has_paced) = (None, None, false);
             self.proven_cap = None;
-            if self.meter.take_if(|it| now - it.time > LONGEST_WINDOW).is_some() {
+            if self.meter.take_if(|it| now - it.ended.time > LONGEST_WINDOW).is_some() {
                 self.last_silence = 0.0;
             }
         }
@@ -150,7 +150,8 @@ impl Overload {
 
     /// Returns whether it took the failure for overload.
     pub(super) fn on_failure(&mut self, sample: &Sample, moment: &Moment) -> bool {
-        self.meter.iter_mut().for_each(|meter| meter.failures += 1.0);
+        let request = Start { sequence: sample.sequence, time: sample.started_at.as_secs_f64() };
+        self.meter.iter_mut().for_each(|meter| meter.on_failure(request));
         self.unpaid += 1.0;
         if sample.sequence < self.cut_at {
             self.ceiling.iter_mut().for_each(|it| it.prolong(REQUESTS_PER_FAILURE / it.rate));
@@ -166,9 +167,9 @@ impl Overload {
             self.unpaid = run.failures;
         }
 
-        let time = sample.started_at.as_secs_f64();
+        let time = request.time;
         let Some(meter) = &mut self.meter else {
-            self.meter = Some(Meter::starting_at(sample.sequence, time));
+            self.meter = Some(Meter::starting_at(request));
             let longest = FIRST_HOLD.max(LONGEST_HOLD_IN_DURATIONS * moment.duration);
             self.cap(run.others_in_flight.max(1), moment);
             self.ceiling
@@ -176,7 +177,7 @@ impl Overload {
                 .for_each(|it| (it.hold, it.longest_hold) = (it.hold.min(longest), longest));
             return true;
         };
-        let (stretch, measured) = (meter.end_stretch(sample.sequence, time), meter.rate());
+        let (stretch, measured) = (meter.end_stretch(request), meter.rate());
         if stretch.accepted <= stretch.sent / 10.0 {
             self.back_off(time - stretch.seconds, sample, moment);
         } else {
@@ -276,17 +277,19 @@ impl Overload {
     /// A silence after successes after refusals is a rate limiter's empty spell. Any other is an
     /// outage, which says nothing of the rate.
     fn end_silence(&mut self, since: Seconds, sample: &Sample, moment: &Moment) {
-        let (last_failure, time) =
-            (sample.sequence.saturating_sub(1), sample.started_at.as_secs_f64());
+        let last_failure = Start {
+            sequence: sample.sequence.saturating_sub(1),
+            time: sample.started_at.as_secs_f64(),
+        };
         let silence = moment.now - since;
         self.last_silence = silence;
         let Some(meter) =
             self.meter.as_mut().filter(|it| it.has_success && silence < it.longest_spell())
         else {
-            (self.meter, self.ceiling) = (Some(Meter::starting_at(last_failure, time)), None);
+            (self.meter, self.ceiling) = (Some(Meter::starting_at(last_failure)), None);
             return;
         };
-        let (stretch, measured) = (meter.end_stretch(last_failure, time), meter.rate());
+        let (stretch, measured) = (meter.end_stretch(last_failure), meter.rate());
         self.evidence = Some(Evidence::RateLimited { per_second: measured });
         self.backoff = None;
         // The pace must last through a whole window to be of use.
