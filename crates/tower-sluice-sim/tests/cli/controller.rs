@@ -140,6 +140,20 @@ fn errors_that_no_pace_stops_do_not_bring_a_cold_start_to_a_halt() {
     });
 }
 
+/// Long runs of failures come by chance there, and must not each cost a new series of cuts.
+#[test]
+fn a_backend_that_fails_two_fifths_at_any_load_gives_most_of_what_it_can() {
+    let scenario = "duration = '60s'\n[limit]\n[traffic]\ncallers = 100\n\
+                    [backend]\nworkers = 20\nlatency = '50ms'\nsigma = 0.3\nerrors = '40%'";
+    with_file(scenario, |path| {
+        let goodput = |seed: u32| {
+            json(&["run", path, "--seed", &seed.to_string()])["figures"]["goodput"].as_f64()
+        };
+        let mean = (0..40).map(|seed| goodput(seed).unwrap()).sum::<f64>() / 40.0;
+        assert!(mean >= 0.4, "{mean} of a possible 0.6");
+    });
+}
+
 /// The mean of a few such requests is too rough to show a queue before it is many times too long.
 #[test]
 fn clients_whose_requests_vary_widely_do_not_double_on_into_a_long_queue() {

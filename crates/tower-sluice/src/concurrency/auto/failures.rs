@@ -7,7 +7,7 @@ const MEMORY_IN_REQUESTS: f64 = 2_000.0;
 /// Failures add up to an alarm only while they are this many times the background, within bounds.
 const TOLERANCE: f64 = 2.5;
 const TOLERATED: (f64, f64) = (0.03, 0.65);
-/// The most excess failures that chance is allowed.
+/// The most excess failures that chance is allowed, while the tolerance is within its bounds.
 const MAX_EXCESS: f64 = 8.0;
 /// A pace above this share of another is about the same.
 const ABOUT: f64 = 0.8;
@@ -102,14 +102,16 @@ impl Failures {
         self.run_requests += 1.0;
 
         let by_chance = MAX_EXCESS * self.share() / USUAL_BACKGROUND;
+        // Once the tolerance can rise no further, more background makes for longer runs by chance.
+        let most = MAX_EXCESS * (TOLERANCE * self.share() / TOLERATED.1).max(1.0).powi(2);
         let allowed = match wariness {
-            Wariness::Relaxed => MAX_EXCESS,
+            Wariness::Relaxed => most,
             Wariness::Wary => 2.0 + by_chance,
             Wariness::Frugal => 1.0 + by_chance,
             Wariness::Certain => 0.0,
         };
         // A backend that has hardly answered yet gets less benefit of the doubt.
-        if self.excess.round() < allowed.min(MAX_EXCESS).min(3.0 + self.requests / 4.0).round() {
+        if self.excess.round() < allowed.min(most).min(3.0 + self.requests / 4.0).round() {
             return None;
         }
         (self.excess, self.run_requests) = (0.0, 0.0);
