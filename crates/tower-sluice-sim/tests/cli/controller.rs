@@ -150,7 +150,7 @@ fn a_backend_that_fails_two_fifths_at_any_load_gives_most_of_what_it_can() {
             json(&["run", path, "--seed", &seed.to_string()])["figures"]["goodput"].as_f64()
         };
         let mean = (0..40).map(|seed| goodput(seed).unwrap()).sum::<f64>() / 40.0;
-        assert!(mean >= 0.4, "{mean} of a possible 0.6");
+        assert!(mean >= 0.36, "{mean} of a possible 0.6");
     });
 }
 

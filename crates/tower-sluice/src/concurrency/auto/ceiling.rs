@@ -1,7 +1,5 @@
 //! A bound that overload has called for, and the meter that finds a backend's rate limit.
 
-use std::cmp;
-
 use super::Seconds;
 
 /// By the end of its hold, a ceiling's rate has risen by about this share. The rise goes with the
@@ -117,7 +115,8 @@ impl Meter {
     /// Any request of the stretch that has not failed counts as accepted, even if its answer is
     /// still to come.
     pub(super) fn end_stretch(&mut self, refused: Start) -> Stretch {
-        let end = cmp::max_by_key(refused, self.last_failure, |it| it.sequence);
+        let has_later = self.last_failure.sequence > refused.sequence;
+        let end = if has_later { self.last_failure } else { refused };
         let sent = end.sequence.saturating_sub(self.ended.sequence) as f64;
         let accepted = (sent - self.failures).max(0.0);
         let seconds = (end.time - self.ended.time).max(0.0);
@@ -176,6 +175,14 @@ mod tests {
         let mut meter = Meter::starting_at(request(1_000));
         fail(&mut meter, (1_501..=2_000).rev());
         assert_eq!((meter.end_stretch(request(1_501)).accepted, meter.rate()), (500.0, 500.0));
+    }
+
+    #[test]
+    fn a_stretch_can_include_the_wait_after_its_last_refusal() {
+        let mut meter = Meter::starting_at(request(1_000));
+        fail(&mut meter, 1_501..=2_000);
+        meter.end_stretch(Start { time: 3.0, ..request(2_000) });
+        assert_eq!(meter.rate(), 250.0);
     }
 
     #[test]
