@@ -241,7 +241,9 @@ impl Overload {
             |&rate: &f64| has_cut_failed || self.streak.is_some_and(|it| it.covers(rate));
         if let Some(rate) = self.rate(time).filter(is_streak) {
             let streak = self.streak.get_or_insert(Streak::from(rate));
-            if let Some(share) = streak.add(rate, stretch.sent, stretch.sent - stretch.accepted) {
+            let (rtts, failures) =
+                (stretch.seconds / moment.duration, stretch.sent - stretch.accepted);
+            if let Some(share) = streak.add(rate, rtts, stretch.sent, failures) {
                 self.failures.accept(share);
                 (self.ceiling, self.meter, self.has_paced) = (None, None, false);
                 return;
