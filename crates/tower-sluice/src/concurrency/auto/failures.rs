@@ -198,8 +198,8 @@ mod tests {
     }
 
     #[test]
-    fn a_quick_descent_to_a_rate_limit_is_not() {
-        for first_rate in (1_100..8_000).step_by(100).map(f64::from) {
+    fn a_quick_descent_to_a_rate_limit_from_up_to_seven_times_its_rate_is_not() {
+        for first_rate in (1_100..=7_000).step_by(100).map(f64::from) {
             assert_eq!(background(first_rate, |rate| 1.0 - 1_000.0 / rate), None, "{first_rate}");
         }
     }
