@@ -1,6 +1,24 @@
 //! The default controller against its targets.
 
+use std::ops::Range;
+
 use crate::{figures, json, stdout, with_file};
+
+/// The goodput of a run of `scenario` with each seed.
+fn goodputs(scenario: String, seeds: Range<u32>) -> Vec<f64> {
+    with_file(scenario, |path| {
+        let run = |seed: u32| json(&["run", path, "--seed", &seed.to_string()]);
+        seeds.map(|seed| run(seed)["figures"]["goodput"].as_f64().unwrap()).collect()
+    })
+}
+
+/// The first minute against a backend that fails the share `errors` at any load.
+fn failing_backend(errors: &str) -> String {
+    format!(
+        "duration = '60s'\n[limit]\n[traffic]\ncallers = 100\n\
+         [backend]\nworkers = 20\nlatency = '50ms'\nsigma = 0.3\nerrors = '{errors}'"
+    )
+}
 
 #[test]
 fn it_meets_every_target_of_the_scoreboard() {
@@ -100,12 +118,7 @@ fn a_lucky_start_seldom_ends_the_doubling() {
             "duration = '{duration}'\n[limit]\n[traffic]\ncallers = 320\n\
              [backend]\nworkers = 40\nlatency = '14ms'\nsigma = 0.59\n{backend}"
         );
-        let starved = with_file(scenario, |path| {
-            let goodput = |seed: u32| {
-                json(&["run", path, "--seed", &seed.to_string()])["figures"]["goodput"].as_f64()
-            };
-            (1_000..1_100).filter(|&seed| goodput(seed).unwrap() < 0.6).count()
-        });
+        let starved = goodputs(scenario, 1_000..1_100).into_iter().filter(|&it| it < 0.6).count();
         assert!(starved <= 5, "{backend}: {starved} of 100");
     }
 }
@@ -129,29 +142,16 @@ fn it_is_not_misled_into_starving_a_backend() {
 /// The first failures may come close together by chance, and look like those of a rate limit.
 #[test]
 fn errors_that_no_pace_stops_do_not_bring_a_cold_start_to_a_halt() {
-    let scenario = "duration = '60s'\n[limit]\n[traffic]\ncallers = 100\n\
-                    [backend]\nworkers = 20\nlatency = '50ms'\nsigma = 0.3\nerrors = '20%'";
-    with_file(scenario, |path| {
-        for seed in 0..60 {
-            let report = json(&["run", path, "--seed", &seed.to_string()]);
-            let goodput = report["figures"]["goodput"].as_f64().unwrap();
-            assert!(goodput >= 0.3, "seed {seed}: {goodput}");
-        }
-    });
+    for (seed, goodput) in goodputs(failing_backend("20%"), 0..60).into_iter().enumerate() {
+        assert!(goodput >= 0.3, "seed {seed}: {goodput}");
+    }
 }
 
 /// Long runs of failures come by chance there, and must not each cost a new series of cuts.
 #[test]
 fn a_backend_that_fails_two_fifths_at_any_load_gives_most_of_what_it_can() {
-    let scenario = "duration = '60s'\n[limit]\n[traffic]\ncallers = 100\n\
-                    [backend]\nworkers = 20\nlatency = '50ms'\nsigma = 0.3\nerrors = '40%'";
-    with_file(scenario, |path| {
-        let goodput = |seed: u32| {
-            json(&["run", path, "--seed", &seed.to_string()])["figures"]["goodput"].as_f64()
-        };
-        let mean = (0..40).map(|seed| goodput(seed).unwrap()).sum::<f64>() / 40.0;
-        assert!(mean >= 0.36, "{mean} of a possible 0.6");
-    });
+    let mean = goodputs(failing_backend("40%"), 0..40).iter().sum::<f64>() / 40.0;
+    assert!(mean >= 0.36, "{mean} of a possible 0.6");
 }
 
 /// The mean of a few such requests is too rough to show a queue before it is many times too long.
