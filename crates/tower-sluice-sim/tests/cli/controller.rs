@@ -4,11 +4,11 @@ use std::ops::Range;
 
 use crate::{figures, json, stdout, with_file};
 
-/// The goodput of a run of `scenario` with each seed.
-fn goodputs(scenario: String, seeds: Range<u32>) -> Vec<f64> {
+/// The `figure` of a run of `scenario` with each seed.
+fn by_seed(figure: &str, scenario: String, seeds: Range<u32>) -> Vec<f64> {
     with_file(scenario, |path| {
         let run = |seed: u32| json(&["run", path, "--seed", &seed.to_string()]);
-        seeds.map(|seed| run(seed)["figures"]["goodput"].as_f64().unwrap()).collect()
+        seeds.map(|seed| run(seed)["figures"][figure].as_f64().unwrap()).collect()
     })
 }
 
@@ -17,6 +17,15 @@ fn failing_backend(errors: &str) -> String {
     format!(
         "duration = '60s'\n[limit]\n[traffic]\ncallers = 100\n\
          [backend]\nworkers = 20\nlatency = '50ms'\nsigma = 0.3\nerrors = '{errors}'"
+    )
+}
+
+/// A start against streams whose lengths vary, and whose first data comes after a twentieth.
+fn streaming_backend(when_busy: &str, latency: &str, duration: &str) -> String {
+    format!(
+        "duration = '{duration}'\n[limit]\n[traffic]\ncallers = 1000\n\
+         [backend]\nworkers = 14\nwhen_busy = '{when_busy}'\nlatency = '{latency}'\n\
+         distribution = 'exponential'\nstream = {{ headers = 'before_queue', first_data = 0.05 }}"
     )
 }
 
@@ -118,9 +127,24 @@ fn a_lucky_start_seldom_ends_the_doubling() {
             "duration = '{duration}'\n[limit]\n[traffic]\ncallers = 320\n\
              [backend]\nworkers = 40\nlatency = '14ms'\nsigma = 0.59\n{backend}"
         );
-        let starved = goodputs(scenario, 1_000..1_100).into_iter().filter(|&it| it < 0.6).count();
+        let starved =
+            by_seed("goodput", scenario, 1_000..1_100).into_iter().filter(|&it| it < 0.6).count();
         assert!(starved <= 5, "{backend}: {starved} of 100");
     }
+}
+
+/// Their first data comes within the shortest time that counts, even on a swamped backend.
+#[test]
+fn short_streams_are_timed_to_their_end() {
+    let latencies = by_seed("latency", streaming_backend("share", "1500us", "1500ms"), 0..20);
+    assert!(latencies.iter().all(|&it| it <= 1.35), "{latencies:?}");
+}
+
+/// The first streams to be timed to their end are few, and may all be short.
+#[test]
+fn the_first_whole_streams_do_not_end_the_doubling_early() {
+    let goodputs = by_seed("goodput", streaming_backend("queue", "100ms", "100s"), 0..20);
+    assert!(goodputs.iter().all(|&it| it >= 0.85), "{goodputs:?}");
 }
 
 /// Each of these random worlds offers false evidence for holding requests back.
@@ -142,7 +166,8 @@ fn it_is_not_misled_into_starving_a_backend() {
 /// The first failures may come close together by chance, and look like those of a rate limit.
 #[test]
 fn errors_that_no_pace_stops_do_not_bring_a_cold_start_to_a_halt() {
-    for (seed, goodput) in goodputs(failing_backend("20%"), 0..60).into_iter().enumerate() {
+    for (seed, goodput) in by_seed("goodput", failing_backend("20%"), 0..60).into_iter().enumerate()
+    {
         assert!(goodput >= 0.3, "seed {seed}: {goodput}");
     }
 }
@@ -150,7 +175,7 @@ fn errors_that_no_pace_stops_do_not_bring_a_cold_start_to_a_halt() {
 /// Long runs of failures come by chance there, and must not each cost a new series of cuts.
 #[test]
 fn a_backend_that_fails_two_fifths_at_any_load_gives_most_of_what_it_can() {
-    let mean = goodputs(failing_backend("40%"), 0..40).iter().sum::<f64>() / 40.0;
+    let mean = by_seed("goodput", failing_backend("40%"), 0..40).iter().sum::<f64>() / 40.0;
     assert!(mean >= 0.36, "{mean} of a possible 0.6");
 }
 

@@ -168,7 +168,7 @@ impl Rounds {
             if self.streams.weight == 0.0 {
                 self.typical = Some((rtt, held));
             }
-            let is_stream = sample.first_data.is_some() && held > 2.0 * rtt.max(MIN_DURATION);
+            let is_stream = sample.first_data.is_some() && held > 2.0 * rtt;
             self.streams.add(f64::from(is_stream), 1.0);
         }
         let (round, is_answer) = (self.round_of(sample)?, sample.first_data.is_none());

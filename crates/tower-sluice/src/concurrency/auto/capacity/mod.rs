@@ -247,7 +247,7 @@ impl Capacity {
                 self.watch(MARGIN * ALIKE * reading.peak)
             }
             Phase::Open => self.stay_open(reading),
-            Phase::Rising { base } => self.rise(base.map(|it| it.revised_by(&reading)), reading),
+            Phase::Rising { base } => self.rise(base, reading),
             Phase::Watching { rounds, first } => {
                 self.go_on_watching(rounds, first.unwrap_or(reading), reading)
             }

@@ -49,7 +49,14 @@ impl Capacity {
 
     pub(super) fn rise(&mut self, base: Option<Reading>, reading: Reading) {
         let Some(base) = base else { return self.double_if_needed(reading, reading) };
+        let is_same_kind = base.includes_bodies == reading.includes_bodies;
+        let base = base.revised_by(&reading);
         let rise = base.rise_to(&reading);
+        // The base has borrowed this reading's time for bodies, which may have a queue in it. Kept,
+        // it would pass that queue off as the time at a lower load.
+        if !is_same_kind && rise.value < SLOWER {
+            return self.double_if_needed(reading, reading);
+        }
         let has_enough = base.requests + reading.requests >= MIN_REQUESTS;
         let is_sound = has_enough && base.variance < MAX_BASE_VARIANCE;
         // A backlog goes on while throughput grows. Other demand leaves that question to the wave.
