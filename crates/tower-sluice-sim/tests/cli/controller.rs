@@ -73,6 +73,19 @@ fn it_keeps_to_token_buckets_from_slow_to_fast() {
     }
 }
 
+/// A limit of 1 is never refused there and a limit of 2 is, as if the backend had one worker.
+#[test]
+fn a_rate_limit_that_allows_between_one_and_two_in_flight_is_used_in_full() {
+    for (burst, sigma) in [(1, 0.0), (1, 0.4), (2, 0.0), (2, 0.4), (4, 0.4)] {
+        let figure = figures(&format!(
+            "duration = '200s'\n[limit]\n[backend]\nlatency = '80ms'\nsigma = {sigma}\n\
+             refusal_time = 0.5\nrate_limit = {{ rate = '20/s', burst = {burst} }}"
+        ));
+        let measured = (figure("goodput"), figure("refused"));
+        assert!(measured.0 >= 0.85 && measured.1 <= 0.1, "{burst}, {sigma}: {measured:?}");
+    }
+}
+
 #[test]
 fn it_keeps_to_very_slow_limits_with_no_hint() {
     for (period, rtt) in

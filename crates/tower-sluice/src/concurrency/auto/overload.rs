@@ -20,6 +20,8 @@ const BOLD: f64 = 2.0;
 const MIN_RATE: f64 = 1.0 / 60.0;
 /// Above this spacing, requests are few.
 const SPARSE: Seconds = 0.1;
+/// The mean number in flight at a success is of about this many successes.
+const RECENT_SUCCESSES: f64 = 8.0;
 
 /// A ceiling is held for this many requests for each failure, which bounds the share refused.
 const REQUESTS_PER_FAILURE: f64 = 50.0;
@@ -68,8 +70,8 @@ pub(super) struct Overload {
     cut_at: u64,
     /// The failures that the next ceiling's hold has to make up for.
     unpaid: f64,
-    /// The others in flight at the latest run of failures.
-    last_others: usize,
+    /// The mean number in flight as the latest successes started.
+    served_in_flight: f64,
     /// The latest ceiling on requests in flight that lasted through its hold.
     proven_cap: Option<usize>,
     has_paced: bool,
@@ -137,6 +139,8 @@ impl Overload {
         if let Some(since) = self.silent_since() {
             self.end_silence(since, sample, moment);
         }
+        self.served_in_flight +=
+            (sample.in_flight as f64 - self.served_in_flight) / RECENT_SUCCESSES;
         self.meter.iter_mut().for_each(|meter| meter.has_success = true);
         self.ceiling.iter_mut().for_each(|ceiling| ceiling.successes += 1.0);
         if let Some(backoff) = &mut self.backoff {
@@ -213,25 +217,19 @@ impl Overload {
         time: Seconds,
         moment: &Moment,
     ) {
-        // Concurrency is to blame if the failures all came with more in flight than succeed on
-        // average. How many more it takes depends on what earlier runs have shown.
-        let (others, mean) = (run.others_in_flight, measured * moment.duration);
-        let is_repeat = mem::replace(&mut self.last_others, others) == others;
         let has_cap_failed = self.ceiling.is_some_and(|it| it.limit(time).is_some());
         let has_cut_failed = self.ceiling.is_some_and(|it| it.is_young(time));
         if !has_cap_failed {
             self.proven_cap = self.ceiling.and_then(|it| it.in_flight).or(self.proven_cap);
         }
-        // Failures that begin just above a cap that has held show a fixed number of workers,
-        // whatever the pace. The others may include some that are being refused too.
+        // Concurrency can be to blame only if the failures came with more in flight than the latest
+        // successes did. A rate limiter refuses some requests and accepts others at the same number.
+        // The others may include a few that are being refused too.
+        let others = run.others_in_flight;
+        let is_crowded = others > 0 && self.served_in_flight <= 1.03 * others as f64 + 0.5;
+        // Failures that begin just above a cap that has held show a fixed number of workers.
         let proven = self.proven_cap.filter(|&cap| (cap..=cap + cap / 32).contains(&others));
-        let crowded = match self.ceiling.filter(|it| it.in_flight.is_none()).and(self.rate(time)) {
-            _ if has_cap_failed || has_cut_failed => f64::INFINITY,
-            Some(_) if is_repeat => 1.03 * mean,
-            Some(pace) => 1.15 * mean.max(pace * moment.duration),
-            None => 0.85 * mean,
-        };
-        if proven.is_some() || others as f64 >= crowded.max(1.0) {
+        if is_crowded && (proven.is_some() || !(has_cap_failed || has_cut_failed)) {
             self.streak = None;
             return self.cap(proven.unwrap_or(others), moment);
         }
@@ -279,9 +277,12 @@ impl Overload {
     /// A silence after successes after refusals is a rate limiter's empty spell. Any other is an
     /// outage, which says nothing of the rate.
     fn end_silence(&mut self, since: Seconds, sample: &Sample, moment: &Moment) {
+        // The backend may have been ready all through the last gap, so a short one doesn't count
+        // against its rate. A long one does, as the next refusal would cost a large share.
+        let gap = self.spacing(moment.now);
         let last_failure = Start {
             sequence: sample.sequence.saturating_sub(1),
-            time: sample.started_at.as_secs_f64(),
+            time: sample.started_at.as_secs_f64() - if gap <= LONGEST_GAP.0 { gap } else { 0.0 },
         };
         let silence = moment.now - since;
         self.last_silence = silence;
