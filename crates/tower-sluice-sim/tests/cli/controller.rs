@@ -87,6 +87,14 @@ fn a_rate_limit_that_allows_between_one_and_two_in_flight_is_used_in_full() {
 }
 
 #[test]
+fn it_does_not_sleep_through_the_next_window_of_a_rate_limit() {
+    let scenario = "duration = '200s'\n[limit]\n[backend]\nlatency = '8ms'\nsigma = 0.4\n\
+                    refusal_time = 0.1\nrate_limit = { rate = '5/s', window = '10s' }";
+    let goodputs = by_seed("goodput", scenario.into(), 0..20);
+    assert!(goodputs.iter().all(|&it| it >= 0.8), "{goodputs:?}");
+}
+
+#[test]
 fn it_keeps_to_very_slow_limits_with_no_hint() {
     for (period, rtt) in
         [("2s", "1ms"), ("2s", "200ms"), ("11s", "50ms"), ("30s", "1ms"), ("30s", "200ms")]

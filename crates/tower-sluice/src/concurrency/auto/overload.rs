@@ -266,8 +266,11 @@ impl Overload {
         let since = self.silent_since().unwrap_or(since);
         let silence = (moment.now - since).max(0.0);
         let is_timeout = sample.rtt.as_secs_f64() > TIMEOUT.max(2.0 * moment.duration);
-        let longest = if is_timeout { 0.0 } else { silence.max(self.last_silence) / 1.5 }
-            .clamp(LONGEST_GAP.0, LONGEST_GAP.1);
+        // Where successes are many, an early try costs little, and a late one can miss a whole window.
+        let is_busy = self.meter.is_some_and(|it| it.rate() * LONGEST_GAP.0 > 1.0);
+        let expected = if is_busy { silence } else { silence.max(self.last_silence) };
+        let longest =
+            if is_timeout { 0.0 } else { expected / 1.5 }.clamp(LONGEST_GAP.0, LONGEST_GAP.1);
         let before = self.backoff.map_or(0.0, |it| it.gap);
         let gap = (BACKOFF * self.spacing(moment.now)).clamp(FIRST_GAP, longest.max(before));
         self.backoff = Some(Backoff { limit: 1, gap, silent_since: Some(since) });
