@@ -95,6 +95,23 @@ fn it_does_not_sleep_through_the_next_window_of_a_rate_limit() {
 }
 
 #[test]
+fn a_few_background_errors_do_not_bring_a_slow_pace_down_step_by_step() {
+    let scenario = "duration = '200s'\n[limit]\n[backend]\nlatency = '100ms'\nsigma = 0.3\n\
+                    errors = '3%'\nrefusal_time = 0.3\nrate_limit = { rate = '9/s', burst = 2 }";
+    let goodputs = by_seed("goodput", scenario.into(), 0..20);
+    assert!(goodputs.iter().all(|&it| it >= 0.7), "{goodputs:?}");
+}
+
+#[test]
+fn clients_of_a_backend_that_sheds_load_do_not_drive_up_the_share_that_it_refuses() {
+    let scenario = "duration = '40s'\n[limit]\n[traffic]\ncallers = 200\nclients = 6\n\
+                    [backend]\nwhen_busy = 'shed'\nworkers = 40\nlatency = '20ms'\nsigma = 0.9\n\
+                    refusal_time = 0.05";
+    let refused = by_seed("refused", scenario.into(), 0..6);
+    assert!(refused.iter().all(|&it| it <= 0.15), "{refused:?}");
+}
+
+#[test]
 fn it_keeps_to_very_slow_limits_with_no_hint() {
     for (period, rtt) in
         [("2s", "1ms"), ("2s", "200ms"), ("11s", "50ms"), ("30s", "1ms"), ("30s", "200ms")]
@@ -197,7 +214,7 @@ fn errors_that_no_pace_stops_do_not_bring_a_cold_start_to_a_halt() {
 #[test]
 fn a_backend_that_fails_two_fifths_at_any_load_gives_most_of_what_it_can() {
     let mean = by_seed("goodput", failing_backend("40%"), 0..40).iter().sum::<f64>() / 40.0;
-    assert!(mean >= 0.36, "{mean} of a possible 0.6");
+    assert!(mean >= 0.46, "{mean} of a possible 0.6");
 }
 
 /// The mean of a few such requests is too rough to show a queue before it is many times too long.

@@ -7,6 +7,9 @@ const MEMORY_IN_REQUESTS: f64 = 2_000.0;
 /// Failures add up to an alarm only while they are this many times the background, within bounds.
 const TOLERANCE: f64 = 2.5;
 const TOLERATED: (f64, f64) = (0.03, 0.65);
+/// After overload, they are tolerated only this far above it. Clients that share a backend all see
+/// the share that the most tolerant of them allows, and would take that for background in turn.
+const WARY_MARGIN: f64 = 0.1;
 /// The most excess failures that chance is allowed, while the tolerance is within its bounds.
 const MAX_EXCESS: f64 = 8.0;
 /// A pace above this share of another is about the same.
@@ -63,7 +66,7 @@ impl Failures {
     fn tolerated_share(&self, wariness: Wariness) -> f64 {
         let share = (TOLERANCE * self.share()).clamp(TOLERATED.0, TOLERATED.1);
         if wariness != Wariness::Relaxed {
-            return share;
+            return share.min(self.share() + WARY_MARGIN);
         }
         // The first requests can't tell the background yet.
         share.max(USUAL_BACKGROUND).max(6.0 / (self.requests + 30.0))

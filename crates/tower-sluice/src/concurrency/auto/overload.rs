@@ -18,8 +18,9 @@ const CUT: f64 = 0.93;
 const BOLD: f64 = 2.0;
 /// No pace is slower than this, in requests a second.
 const MIN_RATE: f64 = 1.0 / 60.0;
-/// Above this spacing, requests are few.
-const SPARSE: Seconds = 0.1;
+/// Above this spacing, requests are so few that a single failure cuts the pace. At a higher pace,
+/// that would let a few background errors bring it down step by step.
+const SPARSE: Seconds = 0.5;
 /// The mean number in flight at a success is of about this many successes.
 const RECENT_SUCCESSES: f64 = 8.0;
 
