@@ -226,3 +226,13 @@ fn clients_whose_requests_vary_widely_do_not_double_on_into_a_long_queue() {
         assert!(latency <= 3.0, "{number}: {latency}");
     }
 }
+
+/// Each newcomer finds the backend full, and can't see a queue until it has added much to it.
+#[test]
+fn a_crowd_does_not_settle_on_the_queue_that_its_start_has_made() {
+    let scenario = "duration = '30s'\n[limit]\n[traffic]\ncallers = 200\nclients = 8\n\
+                    join_every = '200ms'\n\
+                    [backend]\nworkers = 24\nlatency = '50ms'\ndistribution = 'exponential'";
+    let mean = by_seed("latency", scenario.into(), 0..12).iter().sum::<f64>() / 12.0;
+    assert!(mean <= 1.5, "{mean}");
+}

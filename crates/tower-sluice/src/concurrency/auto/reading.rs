@@ -12,7 +12,7 @@ pub(super) const MIN_DURATION: Seconds = 0.001;
 pub(super) const ALIKE: f64 = 1.3;
 
 /// A rise is believed at this many standard errors.
-const SURE: f64 = 1.3;
+const SURE: f64 = 1.5;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Reading {

@@ -1,6 +1,8 @@
 //! The standing experiment. The limit alternates between a low and a high level, and the pair moves
 //! toward where more concurrency stops paying.
 
+use std::mem;
+
 use super::{Seconds, alignment::Alignment, estimate::Estimate, reading::Reading};
 
 /// A half lasts at least this many spans, so that most requests start and end at one level.
@@ -25,8 +27,16 @@ const POOLING: f64 = 0.06;
 /// Load never makes requests faster. A pooled slope far below 0 comes from chance or from other
 /// clients, and would go on raising the limit long after they are gone.
 const LEAST_POOLED: f64 = -0.5;
-/// The first steps are a quarter of the width for each unit of slope, and fade on this scale.
-const EARLY_STEPS: f64 = 12.0;
+/// While the centre is in doubt, it moves by this share of the doubt for each unit of slope.
+const SEARCH_GAIN: f64 = 0.45;
+/// A slope on the other side of the target from the last shows that the centre is near, and leaves
+/// this share of the doubt.
+const DOUBT_KEPT: f64 = 0.8;
+
+/// A client has to double to about this many in flight before it can see a queue, even if others
+/// had filled the backend before it came. Its first wave discounts that, but not below the least.
+const BLIND_LIMIT: f64 = 20.0;
+const LEAST_START: f64 = 2.5;
 
 /// A pooled slope that is surely this far off its target makes the steps grow.
 const OFF_TARGET: f64 = 0.1;
@@ -43,6 +53,8 @@ pub(super) struct Wave {
     /// The geometric mean of the two levels.
     pub(super) centre: f64,
     width: f64,
+    /// How far off the centre may be, as a logarithm. The wave is at least this wide.
+    doubt: f64,
     is_high: bool,
     /// When the current half ends, on the wall clock.
     pub(super) ends_at: Seconds,
@@ -50,6 +62,8 @@ pub(super) struct Wave {
     earlier: [Option<Reading>; 2],
     pooled_slope: Option<Estimate>,
     steps: f64,
+    /// How far the latest slope was below its target.
+    latest_gap: f64,
     /// The logarithm of how far the latest step lowered the centre.
     latest_cut: f64,
     /// For about how many halves the pooled slope has been above its target.
@@ -61,26 +75,50 @@ impl Wave {
         Self {
             centre,
             width: 2.0 * MIN_WIDTH,
+            doubt: 2.0 * MIN_WIDTH,
             is_high: true,
             ends_at: 0.0,
             earlier: [None; 2],
             pooled_slope: None,
             steps: 0.0,
+            latest_gap: 0.0,
             latest_cut: 0.0,
             queueing_halves: 0,
         }
     }
 
+    /// The first wave, which comes up to `estimate` from below. Halves last for some RTTs, so
+    /// climbing is quick, and coming down through a long queue takes many times as long.
+    pub(super) fn below(estimate: f64) -> Self {
+        let centre = (estimate.powi(2) / (estimate + BLIND_LIMIT)).max(LEAST_START.min(estimate));
+        Self { width: MAX_WIDTH, doubt: MAX_WIDTH, ..Self::around(centre) }
+    }
+
     /// The limit for the current half.
     pub(super) fn level(&self) -> f64 {
-        let side = (self.width / 2.0).exp();
-        let high = (self.centre * side).round().max(2.0);
-        if self.is_high { high } else { (self.centre / side).round().clamp(1.0, high - 1.0) }
+        if self.is_high { self.high() } else { self.low() }
+    }
+
+    fn high(&self) -> f64 {
+        (self.centre * (self.width / 2.0).exp()).round().max(2.0)
+    }
+
+    fn low(&self) -> f64 {
+        (self.centre / (self.width / 2.0).exp()).round().clamp(1.0, self.high() - 1.0)
     }
 
     /// Keeps the low level at `min` or above.
     pub(super) fn stay_above(&mut self, min: f64) {
         self.centre = self.centre.max(min * (self.width / 2.0).exp());
+    }
+
+    /// Raises the high level to `room`. The low level is meant to leave some requests waiting.
+    pub(super) fn make_room(&mut self, room: f64) {
+        self.centre *= (room / self.high()).max(1.0);
+    }
+
+    pub(super) fn is_high(&self) -> bool {
+        self.is_high
     }
 
     /// Begins the half that `wall_time` is in. Halves last a power of two of seconds and lie on the
@@ -127,7 +165,10 @@ impl Wave {
             variance: (before.variance + reading.variance) / 4.0,
             ..reading
         };
-        if around.growth_to(&middle).abs() < self.width / 2.5 {
+        // A sudden shift does not cancel, and shows as neighbours further apart than load explains.
+        let shift = before.rise_to(&reading);
+        let unexplained = shift.value.abs() - 2.0 * shift.error - before.growth_to(&reading).abs();
+        if unexplained > self.width || around.growth_to(&middle).abs() < self.width / 2.5 {
             return None;
         }
         let slope = around.slope_to(&middle);
@@ -138,9 +179,11 @@ impl Wave {
         self.steps += 1.0;
         let pooled = self.pool(Estimate { value: target - gap, ..slope }, target);
 
-        // The first steps are larger, as the starting point is rough.
-        let early = self.width / (4.0 + self.steps / EARLY_STEPS) / (2.0 * error).max(1.0);
-        let mut step = gap * (GAIN / error).max(early);
+        let (gain, search_gain) = (GAIN / error, SEARCH_GAIN * self.doubt / (1.0 + slope.error));
+        let mut step = gap * gain.max(search_gain);
+        if gap * mem::replace(&mut self.latest_gap, gap) < 0.0 {
+            self.doubt *= DOUBT_KEPT;
+        }
         let (excess, room) = (pooled.at_least(1.2) - target, target - pooled.at_least(-1.0));
         let is_queueing = excess > OFF_TARGET && target + OFF_TARGET < 1.0;
         self.queueing_halves =
@@ -149,9 +192,12 @@ impl Wave {
             let inflated = (inflation.ln() - self.width).max(0.0) * excess.min(MIN_ERROR);
             step -= QUEUE_CUT * f64::from(self.queueing_halves) + INFLATION_CUT * inflated;
         } else if gap > PLENTY - slope.error {
-            step += ROOM_GAIN * (room - PLENTY).max(0.0);
+            // The pooled slope lags behind a search, so adding it to the search's step overshoots.
+            let searched = gap.max(0.0) * (search_gain - gain).max(0.0);
+            step += (ROOM_GAIN * (room - PLENTY) - searched).max(0.0);
         }
         let wanted = (MIN_WIDTH + MIN_WIDTH_IN_REQUESTS / self.centre.max(10.0))
+            .max(self.doubt)
             .max(WIDTH_IN_ERRORS * reading.variance.sqrt())
             .max(WIDTH_PER_EXCESS * (pooled.at_least(0.5) - target));
         self.width += (wanted.min(MAX_WIDTH) - self.width) / 4.0;

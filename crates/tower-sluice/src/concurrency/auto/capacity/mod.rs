@@ -169,17 +169,19 @@ impl Capacity {
     }
 
     pub(super) fn make_room(&mut self, room: usize) {
-        let factor = room as f64 / self.limit;
-        if factor > 1.0 {
+        if room as f64 > self.limit {
             (self.limit, self.reason) = (room as f64, Reason::NoAnswer);
-            self.wave().into_iter().for_each(|wave| wave.centre *= factor);
+            self.wave().into_iter().for_each(|wave| wave.make_room(room as f64));
         }
     }
 
-    /// No request could start in a whole half, as long ones had every slot.
+    /// No request could start in a whole half, as long ones had every slot. In a low half that says
+    /// nothing: those of the high half may only have been slow to leave.
     pub(super) fn on_starved(&mut self) {
         let max = self.max;
-        self.wave().into_iter().for_each(|wave| wave.centre = (MARGIN * wave.centre).min(max));
+        if let Some(wave) = self.wave().filter(|it| it.is_high()) {
+            wave.centre = (MARGIN * wave.centre).min(max);
+        }
     }
 
     /// With nothing against it, a surge gets more room at once.

@@ -4,6 +4,7 @@ use super::{BACKLOG_SLOPE, Capacity, MARGIN, Phase, ROUGH, TARGET_SLOPE};
 use crate::concurrency::{
     Reason,
     auto::{
+        Seconds,
         estimate::Estimate,
         reading::{ALIKE, Reading},
         wave::Wave,
@@ -143,6 +144,7 @@ impl Capacity {
         let target = self.target_slope(&reading);
         if slope.at_least(1.0) > STEEPEST && target != BACKLOG_SLOPE && reading.is_held() {
             // The backend sped up by itself just as we cut, so the wave must decide.
+            self.excuse(&from);
             return self.hold(from.in_flight, from);
         }
         // A cut adds to a backlog, so there it needs firmer grounds.
@@ -152,8 +154,7 @@ impl Capacity {
             slope.value >= HELPS.min(target)
         };
         if let Some(undo) = undo.filter(|_| !has_helped) {
-            // The backend is slower whatever we do, so that rise is no inflation either.
-            self.lowest *= self.usual.map_or(1.0, |it| (from.duration() / it.duration()).max(1.0));
+            self.excuse(&from);
             self.usual = Some(from);
             self.has_moved = true;
             return self.resume(undo, from);
@@ -227,9 +228,17 @@ impl Capacity {
     }
 
     fn hold(&mut self, centre: f64, usual: Reading) {
+        // A backlog would grow all through the climb from below.
+        let may_climb = self.lowest == Seconds::MAX && !self.backlog.is_piling_up();
+        let wave = if may_climb { Wave::below(centre) } else { Wave::around(centre) };
         self.usual = Some(usual);
         self.lowest = self.lowest.min(usual.duration() * usual.variance.sqrt().exp());
-        self.enter(Phase::Holding(Wave::around(centre)), centre, Reason::Latency);
+        self.enter(Phase::Holding(wave), centre, Reason::Latency);
+    }
+
+    /// A test has shown that load is not what made `slower` slow, so that rise is no inflation.
+    fn excuse(&mut self, slower: &Reading) {
+        self.lowest *= self.usual.map_or(1.0, |it| (slower.duration() / it.duration()).max(1.0));
     }
 
     /// Goes back to how things were before a false alarm.
