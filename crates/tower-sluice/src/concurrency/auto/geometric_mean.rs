@@ -8,6 +8,8 @@ use super::{Seconds, estimate::Estimate};
 
 /// Fewer RTTs than this, in two means together, may differ by any amount.
 const MIN_COUNT: f64 = 14.0;
+/// Fewer than this can all be fast by luck, and would make every later round look slow.
+const MIN_BASE_COUNT: f64 = 5.0;
 /// A rise is believed at this many standard errors. Each doubling is a new chance to be wrong.
 const SURE: f64 = 2.6;
 
@@ -49,8 +51,14 @@ impl GeometricMean {
         })
     }
 
+    /// Whether it has too few RTTs for others to be judged against.
+    pub(super) fn is_scant(&self) -> bool {
+        self.count < MIN_BASE_COUNT
+    }
+
     pub(super) fn is_surely_below(&self, other: &Self) -> bool {
-        self.count + other.count >= MIN_COUNT
+        !self.is_scant()
+            && self.count + other.count >= MIN_COUNT
             && self.rise_to(other).is_some_and(|rise| rise.at_least(SURE) > 0.0)
     }
 
@@ -80,6 +88,7 @@ mod tests {
     #[test]
     fn too_few_requests_show_nothing() {
         assert!(!mean_of(6, 0, 0.0).is_surely_below(&mean_of(0, 4, 0.0)));
+        assert!(!mean_of(3, 0, 0.0).is_surely_below(&mean_of(0, 40, 0.0)));
         assert!(!mean_of(0, 0, 0.0).is_surely_below(&mean_of(0, 40, 0.0)));
     }
 }

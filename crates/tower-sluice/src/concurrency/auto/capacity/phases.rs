@@ -95,7 +95,7 @@ impl Capacity {
         };
         let (earlier, latest) = (base.geometric_rtt, reading.geometric_rtt);
         let geometric_rtt = match earlier.rise_to(&latest).filter(|_| !is_behind) {
-            Some(rise) if rise.at_least(1.0) > 0.0 => earlier,
+            Some(rise) if rise.at_least(1.0) > 0.0 && !earlier.is_scant() => earlier,
             Some(rise) if rise.at_least(-SPED_UP) >= 0.0 => earlier.pooled(latest),
             _ => latest,
         };
