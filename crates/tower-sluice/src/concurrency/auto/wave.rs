@@ -107,9 +107,12 @@ impl Wave {
         (self.centre / (self.width / 2.0).exp()).round().clamp(1.0, self.high() - 1.0)
     }
 
-    /// Keeps the low level at `min` or above.
+    /// Keeps the low level at `min` or above. A search that gets there has nowhere left to go.
     pub(super) fn stay_above(&mut self, min: f64) {
-        self.centre = self.centre.max(min * (self.width / 2.0).exp());
+        let least = min * (self.width / 2.0).exp();
+        if self.centre < least {
+            (self.centre, self.doubt) = (least, DOUBT_KEPT * self.doubt);
+        }
     }
 
     /// Raises the high level to `room`. The low level is meant to leave some requests waiting.
