@@ -223,3 +223,19 @@ impl Wave {
         *self.pooled_slope.insert(Estimate { value, error })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::Wave;
+
+    /// Otherwise each low half that is slow to drain would raise the limit, without end.
+    #[test]
+    fn room_moves_the_wave_only_where_its_high_level_has_too_little() {
+        let mut wave = Wave { is_high: false, ..Wave::around(100.0) };
+        let (low, high) = (wave.level(), wave.high());
+        wave.make_room(low + 5.0);
+        assert_eq!((wave.low(), wave.high()), (low, high));
+        wave.make_room(high + 5.0);
+        assert_eq!(wave.high(), high + 5.0);
+    }
+}

@@ -228,7 +228,8 @@ impl Capacity {
     }
 
     fn hold(&mut self, centre: f64, usual: Reading) {
-        // A backlog would grow all through the climb from below.
+        // Until the first wave, or a slowdown that is excused, `lowest` is unset. A backlog would
+        // grow all through a climb from below.
         let may_climb = self.lowest == Seconds::MAX && !self.backlog.is_piling_up();
         let wave = if may_climb { Wave::below(centre) } else { Wave::around(centre) };
         self.usual = Some(usual);
