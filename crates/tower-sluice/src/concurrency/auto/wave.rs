@@ -99,17 +99,22 @@ impl Wave {
         if self.is_high { self.high() } else { self.low() }
     }
 
+    /// The ratio of the high level to the centre, and of the centre to the low level.
+    fn side(&self) -> f64 {
+        (self.width / 2.0).exp()
+    }
+
     fn high(&self) -> f64 {
-        (self.centre * (self.width / 2.0).exp()).round().max(2.0)
+        (self.centre * self.side()).round().max(2.0)
     }
 
     fn low(&self) -> f64 {
-        (self.centre / (self.width / 2.0).exp()).round().clamp(1.0, self.high() - 1.0)
+        (self.centre / self.side()).round().clamp(1.0, self.high() - 1.0)
     }
 
     /// Keeps the low level at `min` or above. A search that gets there has nowhere left to go.
     pub(super) fn stay_above(&mut self, min: f64) {
-        let least = min * (self.width / 2.0).exp();
+        let least = min * self.side();
         if self.centre < least {
             (self.centre, self.doubt) = (least, DOUBT_KEPT * self.doubt);
         }
