@@ -10,6 +10,7 @@ mod ceiling;
 mod estimate;
 mod failures;
 mod geometric_mean;
+mod inflation;
 mod overload;
 mod reading;
 mod rounds;

@@ -14,7 +14,7 @@ pub(super) const ALIKE: f64 = 1.3;
 /// A rise is believed at this many standard errors.
 const SURE: f64 = 1.5;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Reading {
     pub(super) requests: f64,
     /// The mean and the highest number in flight, as its requests started.
@@ -27,6 +27,10 @@ pub(super) struct Reading {
     /// The same, or if `includes_bodies` the mean time for which a slot was held.
     pub(super) time: Seconds,
     pub(super) includes_bodies: bool,
+    /// The shortest of those times, and their mean if each is weighted by its length. The latter is
+    /// about how long the slow kind of request takes, whatever its share.
+    pub(super) fastest: Seconds,
+    pub(super) slow: Seconds,
     /// The squared relative error of `time`.
     pub(super) variance: f64,
     /// It is taken only while the limit doubles.
@@ -90,6 +94,10 @@ impl Reading {
             in_flight: mean(self.in_flight, newer.in_flight),
             rtt: mean(self.rtt, newer.rtt),
             time: mean(self.time, newer.time),
+            // A round of a few may have had no fast request, so the lower value counts for more.
+            fastest: mean(self.fastest.recip(), newer.fastest.recip()).recip(),
+            slow: mean(self.slow * self.duration(), newer.slow * newer.duration())
+                / mean(self.duration(), newer.duration()),
             variance: newer.variance * newer.requests / requests,
             ..newer
         }

@@ -55,6 +55,7 @@ struct Round {
     successes: f64,
     sum: Seconds,
     squares: f64,
+    fastest: Option<Seconds>,
     /// The successful answers, and the sum of their RTTs.
     answers: f64,
     rtt_sum: Seconds,
@@ -78,6 +79,7 @@ impl Round {
             self.successes += 1.0;
             self.sum += time;
             self.squares += time * time;
+            self.fastest = Some(self.fastest.map_or(time, |it| it.min(time)));
             time
         })
     }
@@ -287,6 +289,8 @@ impl Rounds {
             rtt,
             time,
             includes_bodies: round.includes_bodies,
+            fastest: round.fastest.unwrap_or(time).max(MIN_DURATION),
+            slow: (time * (1.0 + own_spread * (requests - 1.0) / requests)).max(MIN_DURATION),
             variance: (self.spread.value.max(own_spread) + doubt) / requests,
             geometric_rtt: round.geometric_rtt.unwrap_or_default(),
         })

@@ -18,6 +18,7 @@ use super::{
     Seconds,
     alignment::Alignment,
     backlog::Backlog,
+    inflation::Inflation,
     reading::{ALIKE, Reading},
     rounds::Effort,
     wave::Wave,
@@ -30,8 +31,7 @@ const TARGET_SLOPE: f64 = 0.69;
 const BACKLOG_SLOPE: f64 = 0.95;
 /// The lowest target. It is above 0, so no limit keeps falling where that makes nothing faster.
 const LEAST_SLOPE: f64 = 0.1;
-/// Past this many times the lowest duration, the target falls in proportion. That stops a crowd
-/// whose waves are out of step, where each client sees only its own share of the slope.
+/// Past this much inflation, the target falls in proportion.
 const MAX_INFLATION: f64 = 2.0;
 
 /// A search ends this far above the concurrency that just fills the backend.
@@ -46,6 +46,7 @@ const FAR_SLOWER_FOR_ARRIVALS: f64 = 3.0;
 const SWAMPED: f64 = 5.0;
 /// While the usual reading has more variance than this, new ones are pooled with it.
 const ROUGH: f64 = 0.0025;
+
 #[derive(Clone, Debug)]
 enum Phase {
     /// Demand is met, and the limit stays out of its way.
@@ -76,8 +77,10 @@ pub(super) struct Capacity {
     latest: Option<Reading>,
     /// What readings are like when nothing is wrong. `None` until the first doubling has ended.
     usual: Option<Reading>,
-    /// The lowest duration of late, and the mean of the last few requests.
-    lowest: Seconds,
+    /// Whether it has only doubled so far, and so can't know if others had filled the backend.
+    is_newcomer: bool,
+    inflation: Inflation,
+    /// The mean time of the last few requests.
     recent: Seconds,
     pub(super) backlog: Backlog,
     alignment: Alignment,
@@ -96,7 +99,8 @@ impl Default for Capacity {
             has_moved: false,
             latest: None,
             usual: None,
-            lowest: Seconds::MAX,
+            is_newcomer: true,
+            inflation: Inflation::default(),
             recent: 0.0,
             backlog: Backlog::default(),
             alignment: Alignment::default(),
@@ -228,6 +232,7 @@ impl Capacity {
         is_overloaded: bool,
     ) {
         self.backlog.look(control);
+        self.inflation.count(&reading);
         if self.backlog.is_piling_up() && control.waiting() > 0 && !is_overloaded {
             reading.held_share = 1.0;
         }
@@ -237,7 +242,7 @@ impl Capacity {
             .is_some_and(|it| it.includes_bodies != reading.includes_bodies)
         {
             self.usual = self.usual.map(|it| it.revised_by(&reading));
-            self.lowest = self.usual.map_or(Seconds::MAX, |it| it.duration());
+            self.inflation.start_over(self.usual);
             self.wave().into_iter().for_each(Wave::forget_readings);
         }
         if is_overloaded && matches!(self.phase, Phase::Open) {
@@ -273,7 +278,7 @@ impl Capacity {
     }
 
     fn target_slope(&self, reading: &Reading) -> f64 {
-        let inflation = self.usual.map_or(1.0, |it| it.duration() / self.lowest);
+        let inflation = self.usual.map_or(1.0, |it| self.inflation.by_queue(&it));
         let slope = if self.backlog.is_piling_up() {
             BACKLOG_SLOPE
         } else {

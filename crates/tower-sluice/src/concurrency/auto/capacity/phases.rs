@@ -1,10 +1,11 @@
 //! What each phase does with a reading.
 
+use std::mem;
+
 use super::{BACKLOG_SLOPE, Capacity, MARGIN, Phase, ROUGH, TARGET_SLOPE};
 use crate::concurrency::{
     Reason,
     auto::{
-        Seconds,
         estimate::Estimate,
         reading::{ALIKE, Reading},
         wave::Wave,
@@ -31,7 +32,7 @@ const HELPS: f64 = 0.4;
 /// A queue gives a slope of 1. One that is surely above this has some other cause.
 const STEEPEST: f64 = 1.5;
 
-/// Each reading moves the usual and the lowest duration this much of the way toward expiry.
+/// Each reading moves the usual duration this much of the way toward a faster one.
 const FORGETTING: f64 = 0.0025;
 
 impl Capacity {
@@ -72,7 +73,10 @@ impl Capacity {
 
         if is_full && is_slower {
             self.evidence = base.evidence_with(&reading);
-            let unqueued = reading.without_queue(&base);
+            let unqueued = match is_behind {
+                true => reading.without_queue(&base),
+                false => unqueued_after_doubling(&base, &reading),
+            };
             if is_behind && self.backlog.is_draining() {
                 return self.hold(self.limit, reading);
             } else if !is_behind && (ALIKE * base.in_flight <= unqueued || base.in_flight < 1.5) {
@@ -185,20 +189,34 @@ impl Capacity {
     }
 
     pub(super) fn steer(&mut self, reading: Reading) {
-        let (target, inflation) = (self.target_slope(&reading), reading.duration() / self.lowest);
+        let (target, inflation) = (self.target_slope(&reading), self.inflation.of_mean(&reading));
         let (Phase::Holding(wave), Some(usual)) = (&mut self.phase, &mut self.usual) else {
             return;
         };
         let compared = wave.steer(reading, target, inflation);
         self.evidence = compared.and_then(|[a, b]| a.evidence_with(&b)).or(self.evidence);
         *usual = Reading { requests: 7.0 * reading.requests, ..*usual }.pooled(reading);
-        self.lowest = (self.lowest * (1.0 + FORGETTING)).min(usual.duration());
+        self.inflation.on_half(usual);
         if !reading.is_held() || wave.centre >= self.max {
             self.open(reading);
         } else if target == BACKLOG_SLOPE && wave.has_room() {
             self.enter(Phase::Rising { base: Some(reading) }, 2.0 * self.limit, Reason::Growth);
         }
     }
+}
+
+/// How many in flight would give the throughput of `reading` with no queue.
+///
+/// If `base` happened to miss the slow kind of request, the mean rises far more than the queue has.
+/// So the estimate leans toward what the geometric mean shows, by up to half a standard error.
+fn unqueued_after_doubling(base: &Reading, reading: &Reading) -> f64 {
+    let by_mean = reading.without_queue(base);
+    // It is a mean of RTTs, and says nothing of how long bodies take.
+    let rise = base.geometric_rtt.rise_to(&reading.geometric_rtt);
+    let Some(rise) = rise.filter(|_| !reading.includes_bodies) else { return by_mean };
+    let typical = reading.in_flight / rise.value.max(SLOWER).exp();
+    let doubt = reading.in_flight * base.rise_to(reading).error / 2.0;
+    typical.min(by_mean + doubt).max(by_mean)
 }
 
 /// Moving between phases.
@@ -215,6 +233,7 @@ impl Capacity {
 
     pub(super) fn watch(&mut self, limit: f64) {
         let limit = if self.wave().is_some() { limit } else { limit.min(self.limit) };
+        self.is_newcomer = false;
         self.enter(Phase::Watching { rounds: 0, first: None }, limit, Reason::Probe);
     }
 
@@ -228,18 +247,17 @@ impl Capacity {
     }
 
     fn hold(&mut self, centre: f64, usual: Reading) {
-        // Until the first wave, or a slowdown that is excused, `lowest` is unset. A backlog would
-        // grow all through a climb from below.
-        let may_climb = self.lowest == Seconds::MAX && !self.backlog.is_piling_up();
+        // A backlog would grow all through a climb from below.
+        let may_climb = mem::take(&mut self.is_newcomer) && !self.backlog.is_piling_up();
         let wave = if may_climb { Wave::below(centre) } else { Wave::around(centre) };
         self.usual = Some(usual);
-        self.lowest = self.lowest.min(usual.duration() * usual.variance.sqrt().exp());
+        self.inflation.on_new_wave(&usual);
         self.enter(Phase::Holding(wave), centre, Reason::Latency);
     }
 
     /// A test has shown that load is not what made `slower` slow, so that rise is no inflation.
     fn excuse(&mut self, slower: &Reading) {
-        self.lowest *= self.usual.map_or(1.0, |it| (slower.duration() / it.duration()).max(1.0));
+        self.inflation.excuse(self.usual.map_or(1.0, |it| slower.duration() / it.duration()));
     }
 
     /// Goes back to how things were before a false alarm.
