@@ -171,6 +171,17 @@ fn a_lucky_start_seldom_ends_the_doubling() {
     }
 }
 
+/// A start that has seen none of them takes the first few for a long queue.
+#[test]
+fn rare_slow_requests_seldom_keep_a_batching_server_nearly_idle() {
+    let scenario = "duration = '100s'\n[limit]\n[traffic]\ncallers = 400\n\
+                    [backend]\nworkers = 48\nlatency = '18ms'\n\
+                    batching = { step = '1349us', per_request = '41us' }\n\
+                    slow = { share = 0.11, latency = '464ms' }";
+    let goodputs = by_seed("goodput", scenario.into(), 0..60);
+    assert!(goodputs.iter().filter(|&&it| it < 0.4).count() <= 3, "{goodputs:?}");
+}
+
 /// Their first data comes within the shortest time that counts, even on a swamped backend.
 #[test]
 fn short_streams_are_timed_to_their_end() {

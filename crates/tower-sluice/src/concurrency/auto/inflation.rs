@@ -63,7 +63,7 @@ impl Inflation {
         self.lowest *= factor.max(1.0);
     }
 
-    /// Requests are now timed to another end, so only `usual` can be compared with them.
+    /// The lowest times no longer compare with new readings. `usual` takes their place.
     pub(super) fn start_over(&mut self, usual: Option<Reading>) {
         self.lowest = usual.map_or(Seconds::INFINITY, |it| it.duration());
         self.lowest_slow = Seconds::INFINITY;

@@ -11,9 +11,11 @@
 //! ```
 
 mod phases;
+mod recheck;
 
 use std::mem;
 
+use self::recheck::Recheck;
 use super::{
     Seconds,
     alignment::Alignment,
@@ -79,6 +81,7 @@ pub(super) struct Capacity {
     usual: Option<Reading>,
     /// Whether it has only doubled so far, and so can't know if others had filled the backend.
     is_newcomer: bool,
+    recheck: Option<Recheck>,
     inflation: Inflation,
     /// The mean time of the last few requests.
     recent: Seconds,
@@ -100,6 +103,7 @@ impl Default for Capacity {
             latest: None,
             usual: None,
             is_newcomer: true,
+            recheck: None,
             inflation: Inflation::default(),
             recent: 0.0,
             backlog: Backlog::default(),

@@ -2,7 +2,10 @@
 
 use std::mem;
 
-use super::{BACKLOG_SLOPE, Capacity, MARGIN, Phase, ROUGH, TARGET_SLOPE};
+use super::{
+    BACKLOG_SLOPE, Capacity, MARGIN, Phase, ROUGH, TARGET_SLOPE,
+    recheck::{Recheck, Verdict},
+};
 use crate::concurrency::{
     Reason,
     auto::{
@@ -73,10 +76,7 @@ impl Capacity {
 
         if is_full && is_slower {
             self.evidence = base.evidence_with(&reading);
-            let unqueued = match is_behind {
-                true => reading.without_queue(&base),
-                false => unqueued_after_doubling(&base, &reading),
-            };
+            let unqueued = reading.without_queue(&base);
             if is_behind && self.backlog.is_draining() {
                 return self.hold(self.limit, reading);
             } else if !is_behind && (ALIKE * base.in_flight <= unqueued || base.in_flight < 1.5) {
@@ -189,6 +189,11 @@ impl Capacity {
     }
 
     pub(super) fn steer(&mut self, reading: Reading) {
+        match self.recheck.as_mut().map(|it| it.judge(reading)) {
+            Some(Verdict::Lucky(base)) => return self.start_again(base),
+            Some(Verdict::Stands) => self.recheck = None,
+            Some(Verdict::TooEarly) | None => {}
+        }
         let (target, inflation) = (self.target_slope(&reading), self.inflation.of_mean(&reading));
         let (Phase::Holding(wave), Some(usual)) = (&mut self.phase, &mut self.usual) else {
             return;
@@ -203,20 +208,6 @@ impl Capacity {
             self.enter(Phase::Rising { base: Some(reading) }, 2.0 * self.limit, Reason::Growth);
         }
     }
-}
-
-/// How many in flight would give the throughput of `reading` with no queue.
-///
-/// If `base` happened to miss the slow kind of request, the mean rises far more than the queue has.
-/// So the estimate leans toward what the geometric mean shows, by up to half a standard error.
-fn unqueued_after_doubling(base: &Reading, reading: &Reading) -> f64 {
-    let by_mean = reading.without_queue(base);
-    // It is a mean of RTTs, and says nothing of how long bodies take.
-    let rise = base.geometric_rtt.rise_to(&reading.geometric_rtt);
-    let Some(rise) = rise.filter(|_| !reading.includes_bodies) else { return by_mean };
-    let typical = reading.in_flight / rise.value.max(SLOWER).exp();
-    let doubt = reading.in_flight * base.rise_to(reading).error / 2.0;
-    typical.min(by_mean + doubt).max(by_mean)
 }
 
 /// Moving between phases.
@@ -250,9 +241,17 @@ impl Capacity {
         // A backlog would grow all through a climb from below.
         let may_climb = mem::take(&mut self.is_newcomer) && !self.backlog.is_piling_up();
         let wave = if may_climb { Wave::below(centre) } else { Wave::around(centre) };
+        self.recheck = may_climb.then(|| Recheck::of(usual));
         self.usual = Some(usual);
         self.inflation.on_new_wave(&usual);
         self.enter(Phase::Holding(wave), centre, Reason::Latency);
+    }
+
+    /// The grounds for the first wave were false, so the doubling goes on from a better `base`.
+    fn start_again(&mut self, base: Reading) {
+        (self.usual, self.evidence, self.recheck) = (None, None, None);
+        self.inflation.start_over(None);
+        self.enter(Phase::Rising { base: Some(base) }, 2.0 * self.limit, Reason::Growth);
     }
 
     /// A test has shown that load is not what made `slower` slow, so that rise is no inflation.
