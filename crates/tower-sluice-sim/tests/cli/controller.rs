@@ -102,6 +102,24 @@ fn a_few_background_errors_do_not_bring_a_slow_pace_down_step_by_step() {
     assert!(goodputs.iter().all(|&it| it >= 0.7), "{goodputs:?}");
 }
 
+/// Its first refusals come at a twentieth of its rate, so most of the rate is found by rising.
+#[test]
+fn a_pace_rises_to_a_rate_limit_despite_a_few_background_errors() {
+    let scenario = "duration = '200s'\n[limit]\n[backend]\nlatency = '200ms'\nsigma = 0.3\n\
+                    errors = '3%'\nrefusal_time = 0.1\nrate_limit = { rate = '100/s', burst = 1 }";
+    let goodputs = by_seed("goodput", scenario.into(), 0..40);
+    assert!(goodputs.iter().filter(|&&it| it < 0.5).count() <= 2, "{goodputs:?}");
+}
+
+#[test]
+fn background_errors_do_not_hide_the_number_in_flight_at_which_a_backend_sheds() {
+    let scenario = "duration = '40s'\n[limit]\n[traffic]\ncallers = 200\n\
+                    [backend]\nwhen_busy = 'shed'\nworkers = 40\nlatency = '40ms'\nsigma = 0.9\n\
+                    errors = '4%'\nrefusal_time = 0.5";
+    let mean = by_seed("goodput", scenario.into(), 0..10).iter().sum::<f64>() / 10.0;
+    assert!(mean >= 0.84, "{mean} of a possible 0.96");
+}
+
 #[test]
 fn clients_of_a_backend_that_sheds_load_do_not_drive_up_the_share_that_it_refuses() {
     let scenario = "duration = '40s'\n[limit]\n[traffic]\ncallers = 200\nclients = 6\n\

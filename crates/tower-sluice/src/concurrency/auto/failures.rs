@@ -1,15 +1,19 @@
 //! Telling overload from the errors that a backend has at any load.
 
+use std::mem;
+
 /// Up to this share of failures is taken for background when it is seen. More has to be shown not
 /// to depend on load.
 const USUAL_BACKGROUND: f64 = 0.06;
+/// Up to this background, any failure tells how many in flight are too many.
+const NEGLIGIBLE: f64 = 0.01;
 const MEMORY_IN_REQUESTS: f64 = 2_000.0;
 /// Failures add up to an alarm only while they are this many times the background, within bounds.
 const TOLERANCE: f64 = 2.5;
 const TOLERATED: (f64, f64) = (0.03, 0.65);
 /// After overload, they are tolerated only this far above it. Clients that share a backend all see
 /// the share that the most tolerant of them allows, and would take that for background in turn.
-const WARY_MARGIN: f64 = 0.1;
+const WARY_MARGIN: f64 = 0.05;
 /// The most excess failures that chance is allowed, while the tolerance is within its bounds.
 const MAX_EXCESS: f64 = 8.0;
 /// A pace above this share of another is about the same.
@@ -31,25 +35,31 @@ pub(super) enum Wariness {
     Certain,
 }
 
-/// Failures that came too close together for chance.
+/// Failures that come close together, and the successes between them.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Run {
+    requests: f64,
     pub(super) failures: f64,
-    /// The fewest others that were in flight when one of them started.
+    /// The fewest others that were in flight when one of the failures started.
     pub(super) others_in_flight: usize,
+}
+
+impl Default for Run {
+    fn default() -> Self {
+        Self { requests: 0.0, failures: 0.0, others_in_flight: usize::MAX }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Failures {
-    /// The requests outside overload, and the failures among them.
+    /// Recent requests outside runs of overload, and the failures among them.
     requests: f64,
     background: f64,
     /// A share above the usual that cuts have failed to lower.
     proven: f64,
     /// Each failure adds one, and each success takes off a little. At zero, the run was chance.
     excess: f64,
-    run: Option<Run>,
-    run_requests: f64,
+    run: Run,
 }
 
 impl Failures {
@@ -72,40 +82,36 @@ impl Failures {
         share.max(USUAL_BACKGROUND).max(6.0 / (self.requests + 30.0))
     }
 
-    /// `is_calm` says that the load is below any that has caused overload.
-    pub(super) fn on_success(&mut self, wariness: Wariness, is_calm: bool) {
+    pub(super) fn on_success(&mut self, wariness: Wariness) {
         if self.excess > 0.0 {
             let tolerated = self.tolerated_share(wariness);
             self.excess = (self.excess - tolerated / (1.0 - tolerated)).max(0.0);
         }
-        self.run_requests += 1.0;
+        self.run.requests += 1.0;
         if self.excess == 0.0 {
-            let (requests, run) = (std::mem::take(&mut self.run_requests), self.run.take());
-            if is_calm {
-                let kept = (MEMORY_IN_REQUESTS / self.requests).min(1.0);
-                self.requests = kept * self.requests + requests;
-                self.background = kept * self.background + run.map_or(0.0, |it| it.failures);
-            }
+            let run = mem::take(&mut self.run);
+            let kept = (MEMORY_IN_REQUESTS / self.requests).min(1.0);
+            self.requests = kept * self.requests + run.requests;
+            self.background = kept * self.background + run.failures;
         }
     }
 
-    /// Returns the run that this failure belongs to, if that now counts as overload.
+    /// Returns the run that this failure belongs to, if that now counts as overload. `is_crowded`
+    /// says that it had more in flight than successes do.
     pub(super) fn on_failure(
         &mut self,
         others_in_flight: usize,
+        is_crowded: bool,
         wariness: Wariness,
     ) -> Option<Run> {
-        let has_background = self.share() > 0.01;
-        let run = self.run.get_or_insert(Run { failures: 0.0, others_in_flight });
-        run.failures += 1.0;
-        // Background failures come with any number in flight, so the fewest would say nothing.
-        run.others_in_flight = if has_background {
-            others_in_flight
-        } else {
-            run.others_in_flight.min(others_in_flight)
-        };
+        let fewest = self.run.others_in_flight.min(others_in_flight);
+        // Background failures come with any number in flight, and would hide where overload begins.
+        if is_crowded || self.share() <= NEGLIGIBLE {
+            self.run.others_in_flight = fewest;
+        }
+        self.run.requests += 1.0;
+        self.run.failures += 1.0;
         self.excess += 1.0;
-        self.run_requests += 1.0;
 
         let by_chance = MAX_EXCESS * self.share() / USUAL_BACKGROUND;
         // Once the tolerance can rise no further, more background makes for longer runs by chance.
@@ -120,8 +126,8 @@ impl Failures {
         if self.excess.round() < allowed.min(most).min(3.0 + self.requests / 4.0).round() {
             return None;
         }
-        (self.excess, self.run_requests) = (0.0, 0.0);
-        self.run.take()
+        self.excess = 0.0;
+        Some(Run { others_in_flight: fewest, ..mem::take(&mut self.run) })
     }
 }
 

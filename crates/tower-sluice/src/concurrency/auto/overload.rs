@@ -14,8 +14,6 @@ use crate::concurrency::{Evidence, Reason, Sample};
 
 /// A pace that was refused is cut to this share at most.
 const CUT: f64 = 0.93;
-/// But it is at most this many times the rate that was accepted on average.
-const BOLD: f64 = 2.0;
 /// No pace is slower than this, in requests a second.
 const MIN_RATE: f64 = 1.0 / 60.0;
 /// Above this spacing, requests are so few that a single failure cuts the pace. At a higher pace,
@@ -131,12 +129,7 @@ impl Overload {
         if sample.sequence < self.cut_at {
             return;
         }
-        let accepted = self.meter.map_or(0.0, |it| it.rate());
-        let is_safe = |it: Ceiling| {
-            it.is_young(moment.now) && (it.in_flight.is_some() || it.rate <= accepted)
-        };
-        let is_calm = self.backoff.is_none() && self.ceiling.is_none_or(is_safe);
-        self.failures.on_success(self.wariness(moment.now), is_calm);
+        self.failures.on_success(self.wariness(moment.now));
         if let Some(since) = self.silent_since() {
             self.end_silence(since, sample, moment);
         }
@@ -163,8 +156,9 @@ impl Overload {
             return false;
         }
         let wariness = self.wariness(moment.now);
-        let Some(run) = self.failures.on_failure(sample.in_flight.saturating_sub(1), wariness)
-        else {
+        let others = sample.in_flight.saturating_sub(1);
+        let is_crowded = others as f64 >= self.served_in_flight;
+        let Some(run) = self.failures.on_failure(others, is_crowded, wariness) else {
             return false;
         };
         (self.cut_at, self.was_cancellation) = (moment.next_sequence, sample.outcome.is_none());
@@ -253,9 +247,9 @@ impl Overload {
         // The mean over a long stretch is only a lower bound, as tokens may have gone unused. So a
         // pace that has risen too far first gets a small cut, and the measure decides if that fails.
         let latest = (stretch.accepted - 1.0) / stretch.seconds.max(FIRST_GAP);
-        let estimate = match self.ceiling {
-            Some(cap) if has_cap_failed && self.has_paced => cap.rate.min(BOLD * measured),
-            Some(_) if !has_cap_failed && !has_cut_failed => BOLD * measured,
+        let estimate = match (self.ceiling, self.rate(time)) {
+            (Some(cap), None) if self.has_paced => cap.rate,
+            (_, Some(refused)) if !has_cut_failed => CUT * refused,
             _ => 0.97 * measured.max(latest),
         };
         self.evidence = Some(Evidence::RateLimited { per_second: measured });
