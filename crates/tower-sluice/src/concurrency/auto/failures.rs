@@ -96,17 +96,17 @@ impl Failures {
         }
     }
 
-    /// Returns the run that this failure belongs to, if that now counts as overload. `is_crowded`
-    /// says that it had more in flight than successes do.
+    /// Returns the run that this failure belongs to, if that now counts as overload.
+    /// `is_above_served` says that it had more in flight than successes do.
     pub(super) fn on_failure(
         &mut self,
         others_in_flight: usize,
-        is_crowded: bool,
+        is_above_served: bool,
         wariness: Wariness,
     ) -> Option<Run> {
         let fewest = self.run.others_in_flight.min(others_in_flight);
         // Background failures come with any number in flight, and would hide where overload begins.
-        if is_crowded || self.share() <= NEGLIGIBLE {
+        if is_above_served || self.share() <= NEGLIGIBLE {
             self.run.others_in_flight = fewest;
         }
         self.run.requests += 1.0;

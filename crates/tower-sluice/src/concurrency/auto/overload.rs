@@ -157,8 +157,9 @@ impl Overload {
         }
         let wariness = self.wariness(moment.now);
         let others = sample.in_flight.saturating_sub(1);
-        let is_crowded = others as f64 >= self.served_in_flight;
-        let Some(run) = self.failures.on_failure(others, is_crowded, wariness) else {
+        // This has no slack, or a background failure right at a cap would count, and lower it.
+        let is_above_served = others as f64 >= self.served_in_flight;
+        let Some(run) = self.failures.on_failure(others, is_above_served, wariness) else {
             return false;
         };
         (self.cut_at, self.was_cancellation) = (moment.next_sequence, sample.outcome.is_none());
