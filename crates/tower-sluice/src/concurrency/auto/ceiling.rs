@@ -1,6 +1,7 @@
 //! A bound that overload has called for, and the meter that finds a backend's rate limit.
 
 use super::Seconds;
+use crate::concurrency::Sample;
 
 /// By the end of its hold, a ceiling's rate has risen by about this share. The rise goes with the
 /// cube of its age, so it lingers near what was safe and then soon finds a limit that has gone up.
@@ -65,6 +66,12 @@ impl Ceiling {
 pub(super) struct Start {
     pub(super) sequence: u64,
     pub(super) time: Seconds,
+}
+
+impl Start {
+    pub(super) fn of(sample: &Sample) -> Self {
+        Self { sequence: sample.sequence, time: sample.started_at.as_secs_f64() }
+    }
 }
 
 /// Counts the successes between refusals. A rate limiter has nothing left at either end of such a

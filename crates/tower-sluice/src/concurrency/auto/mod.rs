@@ -16,6 +16,7 @@ mod reading;
 mod rounds;
 mod sampling;
 mod stall;
+mod trial;
 mod wave;
 
 use std::{mem, time::Duration};

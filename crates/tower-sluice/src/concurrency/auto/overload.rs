@@ -8,7 +8,8 @@ use std::{mem, time::Duration};
 use super::{
     Seconds,
     ceiling::{Ceiling, LONGEST_WINDOW, Meter, Start, Stretch},
-    failures::{Failures, Run, Streak, Wariness},
+    failures::{Failures, Run, Wariness},
+    trial::{Suspicion, Trial, Verdict},
 };
 use crate::concurrency::{Evidence, Reason, Sample};
 
@@ -37,6 +38,8 @@ const FIRST_GAP: Seconds = 0.01;
 /// The gap is at most two thirds of this silence or the last, within these bounds. That is how late the
 /// backend's return may be noticed.
 const LONGEST_GAP: (Seconds, Seconds) = (1.0, 8.0);
+/// A silence with this many steps of backoff is too long for chance.
+const SURE_STEPS: u32 = 3;
 /// A failure that took this long is a timeout, and no rate limiter's refusal.
 const TIMEOUT: Seconds = 0.25;
 
@@ -56,6 +59,8 @@ struct Backoff {
     gap: Seconds,
     /// `None` once a request has succeeded, and the backoff is being undone.
     silent_since: Option<Seconds>,
+    /// How many times it has backed off in this silence.
+    steps: u32,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -64,7 +69,9 @@ pub(super) struct Overload {
     ceiling: Option<Ceiling>,
     backoff: Option<Backoff>,
     meter: Option<Meter>,
-    streak: Option<Streak>,
+    suspicion: Suspicion,
+    /// While there is one, it sets the pace, and takes the results.
+    trial: Option<Trial>,
     /// The first request that started after the latest cut. Earlier ones can't cause another.
     cut_at: u64,
     /// The failures that the next ceiling's hold has to make up for.
@@ -75,6 +82,8 @@ pub(super) struct Overload {
     proven_cap: Option<usize>,
     has_paced: bool,
     last_silence: Seconds,
+    /// The longest silence that was surely a rate limiter's.
+    longest_window: Seconds,
     was_cancellation: bool,
     evidence: Option<Evidence>,
 }
@@ -90,7 +99,8 @@ impl Overload {
     }
 
     pub(super) fn spacing(&self, now: Seconds) -> Seconds {
-        let paced = self.rate(now).map_or(0.0, f64::recip);
+        let rate = self.trial.map(|it| it.rate).or_else(|| self.rate(now));
+        let paced = rate.map_or(0.0, f64::recip);
         self.backoff.map_or(paced, |it| it.gap.max(paced))
     }
 
@@ -117,8 +127,10 @@ impl Overload {
             self.ceiling.take_if(|it| it.has_expired(now));
         }
         if !self.is_active() {
-            (self.evidence, self.streak, self.has_paced) = (None, None, false);
-            self.proven_cap = None;
+            if self.evidence.take().is_some() {
+                self.proven_cap = None;
+                self.forget_pace();
+            }
             if self.meter.take_if(|it| now - it.ended.time > LONGEST_WINDOW).is_some() {
                 self.last_silence = 0.0;
             }
@@ -126,7 +138,7 @@ impl Overload {
     }
 
     pub(super) fn on_success(&mut self, sample: &Sample, moment: &Moment) {
-        if sample.sequence < self.cut_at {
+        if sample.sequence < self.cut_at || self.goes_to_trial(sample, false, moment) {
             return;
         }
         self.failures.on_success(self.wariness(moment.now));
@@ -148,11 +160,14 @@ impl Overload {
 
     /// Returns whether it took the failure for overload.
     pub(super) fn on_failure(&mut self, sample: &Sample, moment: &Moment) -> bool {
-        let request = Start { sequence: sample.sequence, time: sample.started_at.as_secs_f64() };
+        let request = Start::of(sample);
         self.meter.iter_mut().for_each(|meter| meter.on_failure(request));
         self.unpaid += 1.0;
         if sample.sequence < self.cut_at {
             self.ceiling.iter_mut().for_each(|it| it.prolong(REQUESTS_PER_FAILURE / it.rate));
+            return false;
+        }
+        if self.goes_to_trial(sample, true, moment) {
             return false;
         }
         let wariness = self.wariness(moment.now);
@@ -185,6 +200,32 @@ impl Overload {
             self.lower_ceiling(run, stretch, measured, time, moment);
         }
         true
+    }
+
+    /// Gives a result to the trial, if there is one, and acts on its verdict.
+    fn goes_to_trial(&mut self, sample: &Sample, has_failed: bool, moment: &Moment) -> bool {
+        let Some(trial) = &mut self.trial else { return false };
+        match trial.add(Start::of(sample), has_failed) {
+            Some(Verdict::Background(seen)) => {
+                self.failures.accept(seen);
+                (self.ceiling, self.meter) = (None, None);
+                self.forget_pace();
+            }
+            Some(Verdict::Limit) => {
+                // Its refusals were asked for, so they must not count against the ceiling.
+                (self.trial, self.cut_at) = (None, moment.next_sequence);
+                if let Some(meter) = &mut self.meter {
+                    meter.end_stretch(Start::of(sample));
+                }
+            }
+            None => {}
+        }
+        true
+    }
+
+    fn forget_pace(&mut self) {
+        (self.suspicion, self.trial) = (Suspicion::default(), None);
+        (self.has_paced, self.longest_window) = (false, 0.0);
     }
 
     fn rate(&self, now: Seconds) -> Option<f64> {
@@ -226,24 +267,16 @@ impl Overload {
         // Failures that begin just above a cap that has held show a fixed number of workers.
         let proven = self.proven_cap.filter(|&cap| (cap..=cap + cap / 32).contains(&others));
         if is_crowded && (proven.is_some() || !(has_cap_failed || has_cut_failed)) {
-            self.streak = None;
             return self.cap(proven.unwrap_or(others), moment);
         }
 
-        // Rare errors let a cut last a while, so a streak goes on until the pace has recovered.
-        let is_streak =
-            |&rate: &f64| has_cut_failed || self.streak.is_some_and(|it| it.covers(rate));
-        if let Some(rate) = self.rate(time).filter(is_streak) {
-            let streak = self.streak.get_or_insert(Streak::from(rate));
-            let (rtts, failures) =
-                (stretch.seconds / moment.duration, stretch.sent - stretch.accepted);
-            if let Some(share) = streak.add(rate, rtts, stretch.sent, failures) {
-                self.failures.accept(share);
-                (self.ceiling, self.meter, self.has_paced) = (None, None, false);
-                return;
-            }
-        } else {
-            self.streak = None;
+        if let (Some(seen), Some(refused)) =
+            (self.suspicion.add(stretch, measured), self.rate(time))
+        {
+            let first = Start { sequence: moment.next_sequence, time: moment.now };
+            // A failure may be a timeout, and a window refuses nothing until it is used up.
+            let lag = moment.duration.max(moment.now - time).max(self.longest_window);
+            self.trial = Some(Trial::new(refused, seen, first, lag));
         }
         // The mean over a long stretch is only a lower bound, as tokens may have gone unused. So a
         // pace that has risen too far first gets a small cut, and the measure decides if that fails.
@@ -269,7 +302,9 @@ impl Overload {
             if is_timeout { 0.0 } else { expected / 1.5 }.clamp(LONGEST_GAP.0, LONGEST_GAP.1);
         let before = self.backoff.map_or(0.0, |it| it.gap);
         let gap = (BACKOFF * self.spacing(moment.now)).clamp(FIRST_GAP, longest.max(before));
-        self.backoff = Some(Backoff { limit: 1, gap, silent_since: Some(since) });
+        let steps = self.backoff.filter(|it| it.silent_since.is_some()).map_or(0, |it| it.steps);
+        let steps = steps.saturating_add(1);
+        self.backoff = Some(Backoff { limit: 1, gap, silent_since: Some(since), steps });
         self.evidence = Some(Evidence::NoSuccess { span: Duration::from_secs_f64(silence) });
     }
 
@@ -293,7 +328,10 @@ impl Overload {
         };
         let (stretch, measured) = (meter.end_stretch(last_failure), meter.rate());
         self.evidence = Some(Evidence::RateLimited { per_second: measured });
-        self.backoff = None;
+        if self.backoff.take().is_some_and(|it| it.steps >= SURE_STEPS) {
+            self.suspicion.start_over(measured);
+            self.longest_window = self.longest_window.max(silence);
+        }
         // The pace must last through a whole window to be of use.
         self.pace(measured, since, 2.0 * silence.max(stretch.seconds), moment);
     }
