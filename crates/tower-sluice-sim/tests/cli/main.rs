@@ -2,10 +2,14 @@
 
 mod classes;
 mod controller;
+mod failures;
 mod traces;
 mod worlds;
 
-use std::process::{Command, Output};
+use std::{
+    ops::Range,
+    process::{Command, Output},
+};
 
 use serde_json::Value;
 
@@ -38,6 +42,14 @@ fn figures(scenario: &str) -> impl Fn(&str) -> f64 + use<> {
 }
 
 const SHORT: &str = "duration = '10s'\n[backend]\nworkers = 10\n[limit]\n";
+
+/// The `figure` of a run of `scenario` with each seed.
+fn by_seed(figure: &str, scenario: String, seeds: Range<u32>) -> Vec<f64> {
+    with_file(scenario, |path| {
+        let run = |seed: u32| json(&["run", path, "--seed", &seed.to_string()]);
+        seeds.map(|seed| run(seed)["figures"][figure].as_f64().unwrap()).collect()
+    })
+}
 
 #[test]
 fn the_warm_up_meets_every_target() {

@@ -51,6 +51,10 @@ impl Ceiling {
         self.hold = (self.hold + span).min(self.longest_hold);
     }
 
+    pub(super) fn renew(&mut self, now: Seconds) {
+        (self.since, self.successes) = (now, 0.0);
+    }
+
     pub(super) fn limit(&self, now: Seconds) -> Option<usize> {
         self.in_flight.filter(|_| self.age(now) < 1.0)
     }

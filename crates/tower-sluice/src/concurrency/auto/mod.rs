@@ -5,6 +5,7 @@
 
 mod alignment;
 mod backlog;
+mod backoff;
 mod capacity;
 mod ceiling;
 mod estimate;
@@ -13,6 +14,7 @@ mod geometric_mean;
 mod inflation;
 mod overload;
 mod reading;
+mod record;
 mod rounds;
 mod sampling;
 mod stall;
@@ -78,8 +80,9 @@ impl Algorithm for Auto {
         self.overload.expire(now);
         let is_at_limit = control.in_flight() >= self.capacity.limit();
         let has_waiters = self.had_waiters || control.waiting() > 0;
-        let is_lower_bound =
-            self.overload.limit(now) > self.capacity.limit() && control.spacing().is_zero();
+        // A trial's pace may be more than the backend can serve, and the limit must see that queue.
+        let is_paced = !control.spacing().is_zero() && !self.overload.has_trial();
+        let is_lower_bound = self.overload.limit(now) > self.capacity.limit() && !is_paced;
         let is_held = is_at_limit || (has_waiters && is_lower_bound);
         self.rounds.on_start(now, control.in_flight(), is_held);
         if self.capacity.effort() != Effort::Thorough {

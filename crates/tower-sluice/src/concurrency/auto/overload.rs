@@ -7,11 +7,16 @@ use std::{mem, time::Duration};
 
 use super::{
     Seconds,
+    backoff::{Backoff, FIRST_GAP, LONGEST_GAP},
     ceiling::{Ceiling, LONGEST_WINDOW, Meter, Start, Stretch},
     failures::{Failures, Run, Wariness},
-    trial::{Suspicion, Trial, Verdict},
+    record::Record,
+    trial::{Suspicion, Tally, Trial, Verdict},
 };
-use crate::concurrency::{Evidence, Reason, Sample};
+use crate::{
+    Outcome,
+    concurrency::{Evidence, Reason, Sample},
+};
 
 /// A pace that was refused is cut to this share at most.
 const CUT: f64 = 0.93;
@@ -28,18 +33,10 @@ const REQUESTS_PER_FAILURE: f64 = 50.0;
 /// But no longer than this, unless requests are very few, or that is under so many durations.
 const LONGEST_HOLD: Seconds = 15.0;
 const LONGEST_HOLD_IN_DURATIONS: f64 = 20.0;
-/// One run of failures may be a blip, so the first ceiling is held no longer than this.
-const FIRST_HOLD: Seconds = 1.0;
+/// A ceiling that may be from a passing fault is held no longer than this: the first one, and a pace
+/// far below the backend's record.
+const SHORT_HOLD: Seconds = 1.0;
 
-/// While nothing succeeds, each failure multiplies the gap between requests by this, and then each
-/// success divides it.
-const BACKOFF: f64 = 4.0;
-const FIRST_GAP: Seconds = 0.01;
-/// The gap is at most two thirds of this silence or the last, within these bounds. That is how late the
-/// backend's return may be noticed.
-const LONGEST_GAP: (Seconds, Seconds) = (1.0, 8.0);
-/// A silence with this many steps of backoff is too long for chance.
-const SURE_STEPS: u32 = 3;
 /// A failure that took this long is a timeout, and no rate limiter's refusal.
 const TIMEOUT: Seconds = 0.25;
 
@@ -53,14 +50,10 @@ pub(super) struct Moment {
     pub(super) in_flight: usize,
 }
 
-#[derive(Clone, Copy, Debug)]
-struct Backoff {
-    limit: usize,
-    gap: Seconds,
-    /// `None` once a request has succeeded, and the backoff is being undone.
-    silent_since: Option<Seconds>,
-    /// How many times it has backed off in this silence.
-    steps: u32,
+impl Moment {
+    fn next_start(&self) -> Start {
+        Start { sequence: self.next_sequence, time: self.now }
+    }
 }
 
 #[derive(Clone, Debug, Default)]
@@ -69,6 +62,7 @@ pub(super) struct Overload {
     ceiling: Option<Ceiling>,
     backoff: Option<Backoff>,
     meter: Option<Meter>,
+    record: Record,
     suspicion: Suspicion,
     /// While there is one, it sets the pace, and takes the results.
     trial: Option<Trial>,
@@ -82,7 +76,7 @@ pub(super) struct Overload {
     proven_cap: Option<usize>,
     has_paced: bool,
     last_silence: Seconds,
-    /// The longest silence that was surely a rate limiter's.
+    /// The longest silence that was not chance. A rate limiter's window is at least that long.
     longest_window: Seconds,
     was_cancellation: bool,
     evidence: Option<Evidence>,
@@ -91,6 +85,10 @@ pub(super) struct Overload {
 impl Overload {
     pub(super) fn is_active(&self) -> bool {
         self.ceiling.is_some() || self.backoff.is_some()
+    }
+
+    pub(super) fn has_trial(&self) -> bool {
+        self.trial.is_some()
     }
 
     pub(super) fn limit(&self, now: Seconds) -> usize {
@@ -149,12 +147,7 @@ impl Overload {
             (sample.in_flight as f64 - self.served_in_flight) / RECENT_SUCCESSES;
         self.meter.iter_mut().for_each(|meter| meter.has_success = true);
         self.ceiling.iter_mut().for_each(|ceiling| ceiling.successes += 1.0);
-        if let Some(backoff) = &mut self.backoff {
-            (backoff.gap, backoff.silent_since) = (backoff.gap / BACKOFF, None);
-            if backoff.gap < moment.duration {
-                (backoff.gap, backoff.limit) = (0.0, backoff.limit + 1);
-            }
-        }
+        self.backoff.iter_mut().for_each(|backoff| backoff.on_success(moment.duration));
         self.backoff.take_if(|it| it.limit > 4 * (moment.in_flight + 2));
     }
 
@@ -162,6 +155,11 @@ impl Overload {
     pub(super) fn on_failure(&mut self, sample: &Sample, moment: &Moment) -> bool {
         let request = Start::of(sample);
         self.meter.iter_mut().for_each(|meter| meter.on_failure(request));
+        self.record.on_failure(moment.next_start());
+        if let Some(Outcome::Overload { retry_after: Some(_) }) = sample.outcome {
+            // The backend means it, and a short hold would expire during the pause.
+            self.record.forget(moment.next_start());
+        }
         self.unpaid += 1.0;
         if sample.sequence < self.cut_at {
             self.ceiling.iter_mut().for_each(|it| it.prolong(REQUESTS_PER_FAILURE / it.rate));
@@ -185,7 +183,7 @@ impl Overload {
         let time = request.time;
         let Some(meter) = &mut self.meter else {
             self.meter = Some(Meter::starting_at(request));
-            let longest = FIRST_HOLD.max(LONGEST_HOLD_IN_DURATIONS * moment.duration);
+            let longest = SHORT_HOLD.max(LONGEST_HOLD_IN_DURATIONS * moment.duration);
             self.cap(run.others_in_flight.max(1), moment);
             self.ceiling
                 .iter_mut()
@@ -205,15 +203,19 @@ impl Overload {
     /// Gives a result to the trial, if there is one, and acts on its verdict.
     fn goes_to_trial(&mut self, sample: &Sample, has_failed: bool, moment: &Moment) -> bool {
         let Some(trial) = &mut self.trial else { return false };
-        match trial.add(Start::of(sample), has_failed) {
+        // A stream that fails has been counted already, at its first data.
+        let is_new = !(has_failed && sample.first_data.is_some());
+        let result = Tally { requests: is_new.into(), failures: has_failed.into() };
+        match trial.add(Start::of(sample), result) {
             Some(Verdict::Background(seen)) => {
                 self.failures.accept(seen);
                 (self.ceiling, self.meter) = (None, None);
                 self.forget_pace();
             }
             Some(Verdict::Limit) => {
-                // Its refusals were asked for, so they must not count against the ceiling.
+                // Back to the ceiling, which the trial's own refusals must not cut.
                 (self.trial, self.cut_at) = (None, moment.next_sequence);
+                self.ceiling.iter_mut().for_each(|ceiling| ceiling.renew(moment.now));
                 if let Some(meter) = &mut self.meter {
                     meter.end_stretch(Start::of(sample));
                 }
@@ -273,10 +275,9 @@ impl Overload {
         if let (Some(seen), Some(refused)) =
             (self.suspicion.add(stretch, measured), self.rate(time))
         {
-            let first = Start { sequence: moment.next_sequence, time: moment.now };
             // A failure may be a timeout, and a window refuses nothing until it is used up.
             let lag = moment.duration.max(moment.now - time).max(self.longest_window);
-            self.trial = Some(Trial::new(refused, seen, first, lag));
+            self.trial = Some(Trial::new(refused, seen, moment.next_start(), lag));
         }
         // The mean over a long stretch is only a lower bound, as tokens may have gone unused. So a
         // pace that has risen too far first gets a small cut, and the measure decides if that fails.
@@ -298,13 +299,9 @@ impl Overload {
         // Where successes are many, an early try costs little, and a late one can miss a whole window.
         let is_busy = self.meter.is_some_and(|it| it.rate() * LONGEST_GAP.0 > 1.0);
         let expected = if is_busy { silence } else { silence.max(self.last_silence) };
-        let longest =
-            if is_timeout { 0.0 } else { expected / 1.5 }.clamp(LONGEST_GAP.0, LONGEST_GAP.1);
-        let before = self.backoff.map_or(0.0, |it| it.gap);
-        let gap = (BACKOFF * self.spacing(moment.now)).clamp(FIRST_GAP, longest.max(before));
-        let steps = self.backoff.filter(|it| it.silent_since.is_some()).map_or(0, |it| it.steps);
-        let steps = steps.saturating_add(1);
-        self.backoff = Some(Backoff { limit: 1, gap, silent_since: Some(since), steps });
+        let expected = if is_timeout { 0.0 } else { expected };
+        let spacing = self.spacing(moment.now);
+        self.backoff = Some(self.backoff.unwrap_or_default().step(since, spacing, expected));
         self.evidence = Some(Evidence::NoSuccess { span: Duration::from_secs_f64(silence) });
     }
 
@@ -328,7 +325,7 @@ impl Overload {
         };
         let (stretch, measured) = (meter.end_stretch(last_failure), meter.rate());
         self.evidence = Some(Evidence::RateLimited { per_second: measured });
-        if self.backoff.take().is_some_and(|it| it.steps >= SURE_STEPS) {
+        if self.backoff.take().is_some_and(|it| it.is_beyond_chance()) {
             self.suspicion.start_over(measured);
             self.longest_window = self.longest_window.max(silence);
         }
@@ -346,7 +343,7 @@ impl Overload {
         let rate = self.rate(refused_at).map_or(estimate, |refused| estimate.min(CUT * refused));
         if !mem::replace(&mut self.has_paced, true) {
             // Requests that came in clumps may have been refused far below the limit.
-            self.unpaid = self.unpaid.min(FIRST_HOLD * rate / REQUESTS_PER_FAILURE).max(0.04);
+            self.unpaid = self.unpaid.min(SHORT_HOLD * rate / REQUESTS_PER_FAILURE).max(0.04);
         }
         self.set_ceiling(None, rate.max(MIN_RATE), least_hold, moment);
     }
@@ -365,10 +362,14 @@ impl Overload {
         let least_hold = least_hold.max(0.7 * earlier).min(LONGEST_HOLD).max(4.0 * moment.duration);
         // A very slow pace earns a long hold only by lasting: it may have been a spell of outages.
         let lasted = self.meter.map_or(0.0, |it| moment.now - it.began);
-        let longest_hold = LONGEST_HOLD
-            .max(lasted.min(REQUESTS_PER_FAILURE / rate))
-            .max(LONGEST_HOLD_IN_DURATIONS * moment.duration);
-        let hold = owed.clamp(least_hold, longest_hold);
+        let longest_hold = if in_flight.is_none() && self.record.is_far_above(rate) {
+            // It must last for some requests, or all who wait would go at once after each.
+            SHORT_HOLD.max(rate.recip())
+        } else {
+            LONGEST_HOLD.max(lasted.min(REQUESTS_PER_FAILURE / rate))
+        };
+        let longest_hold = longest_hold.max(LONGEST_HOLD_IN_DURATIONS * moment.duration);
+        let hold = owed.max(least_hold).min(longest_hold);
         self.ceiling = Some(Ceiling {
             in_flight,
             rate,

@@ -11,26 +11,28 @@ use super::{
     ceiling::{Start, Stretch},
 };
 
-/// A real limit keeps goodput within these ratios, from one refusal to the next.
+/// A real limit keeps goodput within these ratios of what it first served.
 const STEADY: (f64, f64) = (0.85, 1.3);
 /// A trial waits for this many failures, at least and at most. It costs refusals, so each one that
-/// finds a limit makes the next wait for this many more.
+/// is called for makes the next wait for this many more.
 const FAILURES: (f64, f64) = (4.0, 36.0);
 const MORE_FAILURES: f64 = 2.0;
 /// A smaller share of failures than the first can't keep a pace down. One above the second is taken
 /// for a limit's work with no trial.
-const SUSPECT: (f64, f64) = (0.03, 0.55);
+const SUSPECT: (f64, f64) = (0.03, 0.7);
 
 /// A trial is at least this many times as fast as the pace that was refused.
 const MIN_SPEEDUP: f64 = 1.3;
-/// It expects no more background than this, which keeps it to six times as fast.
-const MAX_EXPECTED: f64 = 0.4;
+/// It expects no more background than this, which keeps it to 14 times as fast.
+const MAX_EXPECTED: f64 = 0.55;
 /// A limit is expected to refuse at least this share of it, beyond the background.
 const REFUSED: f64 = 0.25;
 /// The logarithms of the likelihood ratios that decide it. A false `Limit` is the worse error, as it
 /// holds back a healthy backend, so it needs the more.
 const SURE_OF_LIMIT: f64 = 4.0;
 const SURE_OF_BACKGROUND: f64 = 2.5;
+/// One that is still in doubt gives up, after this many requests and twice its shortest time.
+const MAX_REQUESTS: f64 = 300.0;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Tally {
@@ -85,7 +87,7 @@ impl Suspicion {
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Verdict {
-    /// The faster pace failed more.
+    /// The faster pace failed more, or may have.
     Limit,
     /// It didn't. These are the requests at both paces.
     Background(Tally),
@@ -96,6 +98,7 @@ pub(super) enum Verdict {
 pub(super) struct Trial {
     /// In requests a second.
     pub(super) rate: f64,
+    refused: f64,
     first: Start,
     shortest: Seconds,
     before: Tally,
@@ -111,24 +114,31 @@ impl Trial {
         // This errs high, or a few lucky requests would make the usual failures look like a limit.
         let failures = before.failures + 0.7 * before.failures.sqrt();
         let background = (failures / before.requests).min(MAX_EXPECTED);
-        // The larger the share, the steeper the test. Others on the same quota also cause failures
-        // that a small client's pace hardly changes, and all would then tolerate more and more.
+        // The larger the share, the steeper the test. On a shared quota, a small client's pace hardly
+        // changes the share refused, and a gentle test would take those refusals for background.
         let rate = refused * MIN_SPEEDUP / (1.0 - background).powi(3);
-        Self { rate, first, shortest: 2.0 * lag, before, background, answered: Tally::default() }
+        let answered = Tally::default();
+        Self { rate, refused, first, shortest: 2.0 * lag, before, background, answered }
     }
 
-    /// Takes the result of one of its requests.
-    pub(super) fn add(&mut self, request: Start, has_failed: bool) -> Option<Verdict> {
-        self.answered = self.answered + Tally { requests: 1.0, failures: f64::from(has_failed) };
+    /// Takes the `result` of one of its requests.
+    pub(super) fn add(&mut self, request: Start, result: Tally) -> Option<Verdict> {
+        self.answered = self.answered + result;
         let Tally { requests, failures } = self.answered;
-        // Refusals may come back first, so earlier requests with no answer yet count against a limit.
         let sent = (request.sequence.saturating_sub(self.first.sequence) + 1) as f64;
+        let seconds = request.time - self.first.time;
+        // Refusals may come back first, so earlier requests with no answer yet count against a limit.
         if self.evidence_of_limit(sent.max(requests) - failures, failures) >= SURE_OF_LIMIT {
             return Some(Verdict::Limit);
         }
-        let has_lasted = request.time - self.first.time >= self.shortest;
         let is_sure = self.evidence_of_limit(requests - failures, failures) <= -SURE_OF_BACKGROUND;
-        (has_lasted && is_sure).then(|| Verdict::Background(self.before + self.answered))
+        if is_sure && seconds >= self.shortest {
+            // Pauses or low demand may have kept it from going faster, and then it has shown nothing.
+            let was_faster = sent > MIN_SPEEDUP.sqrt() * self.refused * seconds;
+            let seen = self.before + self.answered;
+            return Some(if was_faster { Verdict::Background(seen) } else { Verdict::Limit });
+        }
+        (sent >= MAX_REQUESTS && seconds >= 2.0 * self.shortest).then_some(Verdict::Limit)
     }
 
     /// The logarithm of how much likelier these results are with a limit than without.
@@ -176,7 +186,7 @@ mod tests {
     ) -> Option<Verdict> {
         order.find_map(|sequence| {
             let request = Start { sequence, time: sequence as f64 / trial.rate };
-            trial.add(request, fails(request))
+            trial.add(request, Tally { requests: 1.0, failures: f64::from(fails(request)) })
         })
     }
 
@@ -194,6 +204,20 @@ mod tests {
     #[test]
     fn failures_that_come_back_before_the_successes_are_no_limit() {
         assert_eq!(verdict(trial(1.0), (0..200).step_by(10), |_| true), None);
+    }
+
+    #[test]
+    fn requests_that_came_no_faster_show_no_background() {
+        let as_before = Trial { rate: 100.0, ..trial(0.02) };
+        assert_eq!(verdict(as_before, 0..50, |_| false), Some(Verdict::Limit));
+    }
+
+    /// Half of the results are ignored, so the share that fails is low of all, and high of the rest.
+    #[test]
+    fn one_that_stays_in_doubt_ends() {
+        let fails = |it: Start| it.sequence.is_multiple_of(6);
+        assert_eq!(verdict(trial(0.02), (0..290).step_by(2), fails), None);
+        assert_eq!(verdict(trial(0.02), (0..310).step_by(2), fails), Some(Verdict::Limit));
     }
 
     #[test]
