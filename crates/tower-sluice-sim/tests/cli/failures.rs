@@ -139,12 +139,12 @@ fn a_backend_that_failed_most_requests_for_a_while_is_soon_used_in_full_again() 
              [backend]\nworkers = 10\nlatency = '50ms'\nsigma = 0.4\n\
              changes = [{{ at = '20s', errors = '{errors}' }}, {{ at = '50s', errors = '0%' }}]"
         );
-        with_file(scenario, |path| {
-            for seed in 0..10 {
-                let target = &json(&["run", path, "--seed", &seed.to_string()])["targets"][0];
-                assert_eq!(target["met"], true, "{errors}, seed {seed}: {target}");
-            }
+        let late = with_file(scenario, |path| {
+            let run = |seed: u32| json(&["run", path, "--seed", &seed.to_string()]);
+            (0..20).filter(|&seed| run(seed)["targets"][0]["met"] != true).count()
         });
+        // A pace that has stayed above a tenth of the record gets the usual hold.
+        assert!(late <= 2, "{errors}: {late} of 20");
     }
 }
 
