@@ -11,7 +11,7 @@ use super::{
     ceiling::{Start, Stretch},
 };
 
-/// A real limit keeps goodput within these ratios of what it first served.
+/// A real limit keeps goodput within these ratios of what it served before.
 const STEADY: (f64, f64) = (0.85, 1.3);
 /// A trial waits for this many failures, at least and at most. It costs refusals, so each one that
 /// is called for makes the next wait for this many more.
