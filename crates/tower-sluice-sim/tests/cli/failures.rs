@@ -1,6 +1,6 @@
 //! The default controller against backends that refuse or fail.
 
-use crate::{by_seed, figures, json, with_file};
+use crate::{by_seed, figures, reports};
 
 /// The first minute against a backend that fails the share `errors` at any load.
 fn failing_backend(errors: &str) -> String {
@@ -139,10 +139,8 @@ fn a_backend_that_failed_most_requests_for_a_while_is_soon_used_in_full_again() 
              [backend]\nworkers = 10\nlatency = '50ms'\nsigma = 0.4\n\
              changes = [{{ at = '20s', errors = '{errors}' }}, {{ at = '50s', errors = '0%' }}]"
         );
-        let late = with_file(scenario, |path| {
-            let run = |seed: u32| json(&["run", path, "--seed", &seed.to_string()]);
-            (0..20).filter(|&seed| run(seed)["targets"][0]["met"] != true).count()
-        });
+        let late =
+            reports(scenario, 0..20).iter().filter(|it| it["targets"][0]["met"] != true).count();
         // A pace that has stayed above a tenth of the record gets the usual hold.
         assert!(late <= 2, "{errors}: {late} of 20");
     }

@@ -43,12 +43,16 @@ fn figures(scenario: &str) -> impl Fn(&str) -> f64 + use<> {
 
 const SHORT: &str = "duration = '10s'\n[backend]\nworkers = 10\n[limit]\n";
 
-/// The `figure` of a run of `scenario` with each seed.
-fn by_seed(figure: &str, scenario: String, seeds: Range<u32>) -> Vec<f64> {
+/// The report of a run of `scenario` with each seed.
+fn reports(scenario: String, seeds: Range<u32>) -> Vec<Value> {
     with_file(scenario, |path| {
-        let run = |seed: u32| json(&["run", path, "--seed", &seed.to_string()]);
-        seeds.map(|seed| run(seed)["figures"][figure].as_f64().unwrap()).collect()
+        seeds.map(|seed| json(&["run", path, "--seed", &seed.to_string()])).collect()
     })
+}
+
+/// The `figure` of each of those.
+fn by_seed(figure: &str, scenario: String, seeds: Range<u32>) -> Vec<f64> {
+    reports(scenario, seeds).iter().map(|it| it["figures"][figure].as_f64().unwrap()).collect()
 }
 
 #[test]
