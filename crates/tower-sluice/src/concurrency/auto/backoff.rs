@@ -38,6 +38,11 @@ impl Backoff {
         }
     }
 
+    /// Whether requests are still a second or more apart.
+    pub(super) fn is_deep(&self) -> bool {
+        self.gap >= LONGEST_GAP.0
+    }
+
     pub(super) fn is_beyond_chance(&self) -> bool {
         self.steps >= SURE_STEPS
     }

@@ -63,6 +63,12 @@ impl Ceiling {
         let rise = RISE_PER_HOLD * self.age(now).min(LIFE_IN_HOLDS).powi(3);
         self.limit(now).is_none().then(|| self.rate * rise.exp())
     }
+
+    /// The pace that let a request start at `time`. It was set a request earlier, and a short hold
+    /// has risen a long way since.
+    pub(super) fn rate_before(&self, time: Seconds) -> Option<f64> {
+        self.rate(time - self.rate.recip()).or(self.rate(time))
+    }
 }
 
 /// A request's place among all that started, and when it did.
@@ -82,7 +88,6 @@ impl Start {
 /// stretch, so what it accepted in between is its rate.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Meter {
-    pub(super) began: Seconds,
     /// The refusals at either end of the last stretch.
     opened: Start,
     pub(super) ended: Start,
@@ -105,7 +110,7 @@ pub(super) struct Stretch {
 
 impl Meter {
     pub(super) fn starting_at(refused: Start) -> Self {
-        Self { began: refused.time, opened: refused, ended: refused, ..Self::default() }
+        Self { opened: refused, ended: refused, ..Self::default() }
     }
 
     /// Refusals come back in any order, so each is charged to the stretch in which it was sent.

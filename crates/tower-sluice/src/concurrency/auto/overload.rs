@@ -9,8 +9,8 @@ use super::{
     Seconds,
     backoff::{Backoff, FIRST_GAP, LONGEST_GAP},
     ceiling::{Ceiling, LONGEST_WINDOW, Meter, Start, Stretch},
+    credit::Credit,
     failures::{Failures, Run, Wariness},
-    record::Record,
     trial::{Suspicion, Tally, Trial, Verdict},
 };
 use crate::{
@@ -30,12 +30,14 @@ const RECENT_SUCCESSES: f64 = 8.0;
 
 /// A ceiling is held for this many requests for each failure, which bounds the share refused.
 const REQUESTS_PER_FAILURE: f64 = 50.0;
-/// But no longer than this, unless requests are very few, or that is under so many durations.
+/// But no longer than this, unless it has the credit for more, or that is under so many durations.
 const LONGEST_HOLD: Seconds = 15.0;
 const LONGEST_HOLD_IN_DURATIONS: f64 = 20.0;
 /// A ceiling that may be from a passing fault is held no longer than this: the first one, and a pace
-/// far below the backend's record.
+/// with no credit.
 const SHORT_HOLD: Seconds = 1.0;
+/// No hold is shorter than this, or it would be over before its results were in.
+const SHORTEST_HOLD_IN_DURATIONS: f64 = 4.0;
 
 /// A failure that took this long is a timeout, and no rate limiter's refusal.
 const TIMEOUT: Seconds = 0.25;
@@ -62,7 +64,7 @@ pub(super) struct Overload {
     ceiling: Option<Ceiling>,
     backoff: Option<Backoff>,
     meter: Option<Meter>,
-    record: Record,
+    credit: Credit,
     suspicion: Suspicion,
     /// While there is one, it sets the pace, and takes the results.
     trial: Option<Trial>,
@@ -140,6 +142,7 @@ impl Overload {
             return;
         }
         self.failures.on_success(self.wariness(moment.now));
+        self.credit.on_success();
         if let Some(since) = self.silent_since() {
             self.end_silence(since, sample, moment);
         }
@@ -155,10 +158,8 @@ impl Overload {
     pub(super) fn on_failure(&mut self, sample: &Sample, moment: &Moment) -> bool {
         let request = Start::of(sample);
         self.meter.iter_mut().for_each(|meter| meter.on_failure(request));
-        self.record.on_failure(moment.next_start());
         if let Some(Outcome::Overload { retry_after: Some(_) }) = sample.outcome {
-            // The backend means it, and a short hold would expire during the pause.
-            self.record.forget(moment.next_start());
+            self.credit.on_retry_delay();
         }
         self.unpaid += 1.0;
         if sample.sequence < self.cut_at {
@@ -176,6 +177,7 @@ impl Overload {
             return false;
         };
         (self.cut_at, self.was_cancellation) = (moment.next_sequence, sample.outcome.is_none());
+        self.credit.on_overload();
         if wariness != Wariness::Certain {
             self.unpaid = run.failures;
         }
@@ -191,7 +193,8 @@ impl Overload {
             return true;
         };
         let (stretch, measured) = (meter.end_stretch(request), meter.rate());
-        if stretch.accepted <= stretch.sent / 10.0 {
+        // A lone success after a long silence gives no rate to go by.
+        if stretch.accepted <= stretch.sent / 10.0 || self.backoff.is_some_and(|it| it.is_deep()) {
             self.back_off(time - stretch.seconds, sample, moment);
         } else {
             self.backoff = None;
@@ -282,7 +285,7 @@ impl Overload {
         // The mean over a long stretch is only a lower bound, as tokens may have gone unused. So a
         // pace that has risen too far first gets a small cut, and the measure decides if that fails.
         let latest = (stretch.accepted - 1.0) / stretch.seconds.max(FIRST_GAP);
-        let estimate = match (self.ceiling, self.rate(time)) {
+        let estimate = match (self.ceiling, self.ceiling.and_then(|it| it.rate_before(time))) {
             (Some(cap), None) if self.has_paced => cap.rate,
             (_, Some(refused)) if !has_cut_failed => CUT * refused,
             _ => 0.97 * measured.max(latest),
@@ -342,6 +345,7 @@ impl Overload {
     fn pace(&mut self, estimate: f64, refused_at: Seconds, least_hold: Seconds, moment: &Moment) {
         let rate = self.rate(refused_at).map_or(estimate, |refused| estimate.min(CUT * refused));
         if !mem::replace(&mut self.has_paced, true) {
+            self.credit = Credit::of_first_pace();
             // Requests that came in clumps may have been refused far below the limit.
             self.unpaid = self.unpaid.min(SHORT_HOLD * rate / REQUESTS_PER_FAILURE).max(0.04);
         }
@@ -359,17 +363,16 @@ impl Overload {
             self.ceiling.map_or((0.0, 0.0), |it| (it.hold, it.age(moment.now).min(1.0)));
         let owed = REQUESTS_PER_FAILURE * self.unpaid / rate + earlier * (1.0 - served);
         // Holds shrink slowly, as one lucky overshoot says little about the next.
-        let least_hold = least_hold.max(0.7 * earlier).min(LONGEST_HOLD).max(4.0 * moment.duration);
-        // A very slow pace earns a long hold only by lasting: it may have been a spell of outages.
-        let lasted = self.meter.map_or(0.0, |it| moment.now - it.began);
-        let longest_hold = if in_flight.is_none() && self.record.is_far_above(rate) {
-            // It must last for some requests, or all who wait would go at once after each.
-            SHORT_HOLD.max(rate.recip())
-        } else {
-            LONGEST_HOLD.max(lasted.min(REQUESTS_PER_FAILURE / rate))
+        let least_hold = least_hold.max(0.7 * earlier).min(LONGEST_HOLD);
+        let shortest = SHORTEST_HOLD_IN_DURATIONS * moment.duration;
+        let longest_hold = match self.credit.requests() {
+            // It must last for a request, or all who wait would go at once after each.
+            None if in_flight.is_none() => SHORT_HOLD.max(rate.recip()).max(shortest),
+            earned => (earned.unwrap_or(0.0).min(REQUESTS_PER_FAILURE) / rate)
+                .max(LONGEST_HOLD)
+                .max(LONGEST_HOLD_IN_DURATIONS * moment.duration),
         };
-        let longest_hold = longest_hold.max(LONGEST_HOLD_IN_DURATIONS * moment.duration);
-        let hold = owed.max(least_hold).min(longest_hold);
+        let hold = owed.max(least_hold).max(shortest).min(longest_hold);
         self.ceiling = Some(Ceiling {
             in_flight,
             rate,
