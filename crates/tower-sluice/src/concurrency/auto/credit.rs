@@ -30,11 +30,6 @@ impl Credit {
         self.0 = (self.0 - 1).max(LEAST);
     }
 
-    /// The backend means its refusal, and a short hold would expire during the pause.
-    pub(super) fn on_retry_delay(&mut self) {
-        self.0 = self.0.max(FIRST);
-    }
-
     /// For how many requests a pace may be held. `None` if paces have not been working.
     pub(super) fn requests(self) -> Option<f64> {
         (self.0 > 0).then(|| REQUESTS_PER_POINT * f64::from(self.0))
@@ -62,12 +57,11 @@ mod tests {
     }
 
     #[test]
-    fn a_long_fault_is_outlived_by_a_few_successes_or_one_retry_delay() {
-        let (mut healed, mut limited) = (after(1_000, 1, 3), after(1_000, 1, 3));
+    fn a_long_fault_is_outlived_by_a_few_successes() {
+        let mut healed = after(1_000, 1, 3);
         (0..3).for_each(|_| healed.on_success());
         assert_eq!(healed.requests(), None);
         healed.on_success();
-        limited.on_retry_delay();
-        assert!(healed.requests().is_some() && limited.requests().is_some());
+        assert!(healed.requests().is_some());
     }
 }

@@ -140,7 +140,10 @@ impl Algorithm for Auto {
 
     fn on_untimed_overload(&mut self, retry_after: Option<Duration>, control: &mut Control) {
         self.sampling.time_everything(control);
-        control.pause(retry_after.unwrap_or_default().min(self.max_pause), Reason::RetryAfter);
+        let pause = retry_after.unwrap_or_default().min(self.max_pause);
+        let now = control.now().as_secs_f64();
+        self.overload.on_pause(now, now + pause.as_secs_f64());
+        control.pause(pause, Reason::RetryAfter);
     }
 
     fn validate(&self) -> Result<(), InvalidSetting> {

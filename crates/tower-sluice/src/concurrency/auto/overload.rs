@@ -13,10 +13,7 @@ use super::{
     failures::{Failures, Run, Wariness},
     trial::{Suspicion, Tally, Trial, Verdict},
 };
-use crate::{
-    Outcome,
-    concurrency::{Evidence, Reason, Sample},
-};
+use crate::concurrency::{Evidence, Reason, Sample};
 
 /// A pace that was refused is cut to this share at most.
 const CUT: f64 = 0.93;
@@ -77,6 +74,7 @@ pub(super) struct Overload {
     /// The latest ceiling on requests in flight that lasted through its hold.
     proven_cap: Option<usize>,
     has_paced: bool,
+    paused_until: Seconds,
     last_silence: Seconds,
     /// The longest silence that was not chance. A rate limiter's window is at least that long.
     longest_window: Seconds,
@@ -122,6 +120,14 @@ impl Overload {
         }
     }
 
+    /// A ceiling doesn't age while nothing is sent. If it expired then, all who had waited out the
+    /// pause would go at once, and cause the next.
+    pub(super) fn on_pause(&mut self, now: Seconds, until: Seconds) {
+        let added = (until - self.paused_until.max(now)).max(0.0);
+        self.paused_until = self.paused_until.max(until);
+        self.ceiling.iter_mut().for_each(|ceiling| ceiling.since += added);
+    }
+
     pub(super) fn expire(&mut self, now: Seconds) {
         if self.silent_since().is_none() {
             self.ceiling.take_if(|it| it.has_expired(now));
@@ -158,9 +164,6 @@ impl Overload {
     pub(super) fn on_failure(&mut self, sample: &Sample, moment: &Moment) -> bool {
         let request = Start::of(sample);
         self.meter.iter_mut().for_each(|meter| meter.on_failure(request));
-        if let Some(Outcome::Overload { retry_after: Some(_) }) = sample.outcome {
-            self.credit.on_retry_delay();
-        }
         self.unpaid += 1.0;
         if sample.sequence < self.cut_at {
             self.ceiling.iter_mut().for_each(|it| it.prolong(REQUESTS_PER_FAILURE / it.rate));
@@ -218,7 +221,7 @@ impl Overload {
             Some(Verdict::Limit) => {
                 // Back to the ceiling, which the trial's own refusals must not cut.
                 (self.trial, self.cut_at) = (None, moment.next_sequence);
-                self.ceiling.iter_mut().for_each(|ceiling| ceiling.renew(moment.now));
+                self.ceiling.iter_mut().for_each(|ceiling| ceiling.renew(moment.now.max(self.paused_until)));
                 if let Some(meter) = &mut self.meter {
                     meter.end_stretch(Start::of(sample));
                 }
@@ -376,7 +379,7 @@ impl Overload {
         self.ceiling = Some(Ceiling {
             in_flight,
             rate,
-            since: moment.now,
+            since: moment.now.max(self.paused_until),
             successes: 0.0,
             hold,
             longest_hold,
