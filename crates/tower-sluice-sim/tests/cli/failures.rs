@@ -92,15 +92,15 @@ fn clients_of_a_backend_that_sheds_load_do_not_drive_up_the_share_that_it_refuse
 
 #[test]
 fn it_keeps_to_very_slow_limits_with_no_hint() {
-    for (period, rtt) in
-        [("2s", "1ms"), ("2s", "200ms"), ("11s", "50ms"), ("30s", "1ms"), ("30s", "200ms")]
-    {
+    let periods = ["2s", "11s", "25s", "30s"].into_iter();
+    let kinds = [("1ms", 1), ("200ms", 1), ("50ms", 3), ("50ms", 10)];
+    for (period, (rtt, burst)) in periods.flat_map(|it| kinds.map(|kind| (it, kind))) {
         let figure = figures(&format!(
             "duration = '1h'\n[limit]\n[backend]\nlatency = '{rtt}'\nrefusal_time = 0.4\n\
-             rate_limit = {{ rate = '1/{period}', burst = 1 }}"
+             rate_limit = {{ rate = '1/{period}', burst = {burst} }}"
         ));
         let measured = (figure("goodput"), figure("refused"));
-        assert!(measured.0 >= 0.75 && measured.1 <= 0.2, "{period}, {rtt}: {measured:?}");
+        assert!(measured.0 >= 0.75 && measured.1 <= 0.2, "{period}, {burst}: {measured:?}");
     }
 }
 
@@ -141,17 +141,48 @@ fn a_backend_that_failed_most_requests_for_a_while_is_soon_used_in_full_again() 
         );
         let late =
             reports(scenario, 0..20).iter().filter(|it| it["targets"][0]["met"] != true).count();
-        // A pace that has stayed above a tenth of the record gets the usual hold.
+        // A pace that has had a few lucky successes gets the usual hold.
         assert!(late <= 2, "{errors}: {late} of 20");
     }
 }
 
-/// Its first minute sets a record that is far above its rate, so its pace gets only short holds.
+/// Ten minutes of failures must not earn the pace a hold of ten minutes.
+#[test]
+fn a_long_fault_is_soon_forgotten_even_if_the_backend_was_never_healthy() {
+    let scenario = "duration = '750s'\ntargets = [{ measure = 'goodput', from = '720s', at_least = 0.6 }]\n\
+                    [limit]\n[traffic]\ncallers = 30\n\
+                    [backend]\nworkers = 4\nlatency = '200ms'\nsigma = 0.4\nerrors = '75%'\n\
+                    changes = [{ at = '600s', errors = '0%' }]";
+    let reports = reports(scenario.into(), 0..40);
+    let late = reports.iter().filter(|it| it["targets"][0]["met"] != true).count();
+    assert!(late <= 2, "{late} of 40");
+}
+
+/// A pause outlasts the first ceilings, and every caller is waiting by its end.
+#[test]
+fn those_who_wait_out_a_retry_delay_do_not_all_go_at_once() {
+    for (shape, delay) in [
+        ("burst = 50", "1s"),
+        ("window = '1s'", "1s"),
+        ("window = '10s'", "5s"),
+        ("window = '10s'", "100ms"),
+    ] {
+        let figure = figures(&format!(
+            "duration = '600s'\n[limit]\n[traffic]\ncallers = 300\n\
+             [backend]\nwhen_busy = 'ignore'\nlatency = '5ms'\nsigma = 0.3\nrefusal_time = 1\n\
+             rate_limit = {{ rate = '30/s', {shape}, retry_after = '{delay}' }}"
+        ));
+        let measured = (figure("goodput"), figure("refused"));
+        assert!(measured.0 >= 0.6 && measured.1 <= 0.1, "{shape}, {delay}: {measured:?}");
+    }
+}
+
+/// Once its burst is spent, it looks like a backend that has broken.
 #[test]
 fn a_slow_limit_with_a_large_burst_is_not_flooded() {
     let figure = figures(
         "duration = '1h'\n[limit]\n[traffic]\ncallers = 200\n\
          [backend]\nlatency = '50ms'\nsigma = 0.4\nrate_limit = { rate = '1/10s', burst = 100 }",
     );
-    assert!(figure("refused") <= 0.2, "{}", figure("refused"));
+    assert!(figure("refused") <= 0.12, "{}", figure("refused"));
 }

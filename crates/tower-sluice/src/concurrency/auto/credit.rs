@@ -6,33 +6,53 @@
 
 /// What a first pace starts with. A slow limit takes a few refusals to measure.
 const FIRST: i32 = 2;
-/// A few lucky successes don't make up for the least. A window's refusals don't use up the most.
+/// The bounds on the points. A few lucky successes must not make up for a long fault.
 const LEAST: i32 = -3;
 const MOST: i32 = 25;
 /// Each point lets a pace be held for this many requests.
 const REQUESTS_PER_POINT: f64 = 3.0;
+/// This many successes between two silences are a window's quota, and no luck.
+const QUOTA: u32 = 8;
 
-/// Recent successes, less the times that failures were taken for overload.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Credit(i32);
+pub(super) struct Credit {
+    /// Recent successes, less the times that failures were taken for overload.
+    points: i32,
+    /// The successes since the latest silence, if there has been one.
+    served: Option<u32>,
+}
 
 impl Credit {
     /// Successes from before there was a pace say nothing for it.
-    pub(super) fn of_first_pace() -> Self {
-        Self(FIRST)
+    pub(super) fn on_first_pace(&mut self) {
+        self.points = FIRST;
     }
 
+    /// Takes a success of a request that started since the latest cut.
     pub(super) fn on_success(&mut self) {
-        self.0 = (self.0 + 1).min(MOST);
+        self.points = (self.points + 1).min(MOST);
     }
 
     pub(super) fn on_overload(&mut self) {
-        self.0 = (self.0 - 1).max(LEAST);
+        self.points = (self.points - 1).max(LEAST);
+    }
+
+    /// Takes any success. Those of a window can all come back after its refusals.
+    pub(super) fn on_served(&mut self) {
+        self.served = self.served.map(|it| it.saturating_add(1));
+    }
+
+    /// The wait for the next window can use up any credit. A short hold would then expire before
+    /// that window did, and all who wait would go at once.
+    pub(super) fn on_silence_end(&mut self) {
+        if self.served.replace(0).is_some_and(|it| it >= QUOTA) {
+            self.points = self.points.max(FIRST);
+        }
     }
 
     /// For how many requests a pace may be held. `None` if paces have not been working.
     pub(super) fn requests(self) -> Option<f64> {
-        (self.0 > 0).then(|| REQUESTS_PER_POINT * f64::from(self.0))
+        (self.points > 0).then(|| REQUESTS_PER_POINT * f64::from(self.points))
     }
 }
 
@@ -42,7 +62,8 @@ mod tests {
 
     /// After `cycles` of so many successes, and then so many failures.
     fn after(cycles: u32, successes: u32, failures: u32) -> Credit {
-        let mut credit = Credit::of_first_pace();
+        let mut credit = Credit::default();
+        credit.on_first_pace();
         for _ in 0..cycles {
             (0..successes).for_each(|_| credit.on_success());
             (0..failures).for_each(|_| credit.on_overload());
@@ -63,5 +84,16 @@ mod tests {
         assert_eq!(healed.requests(), None);
         healed.on_success();
         assert!(healed.requests().is_some());
+    }
+
+    #[test]
+    fn a_quota_between_two_silences_restores_it_and_health_before_the_first_does_not() {
+        let mut credit = after(10, 0, 1);
+        let mut has_credit_after = |served: u32| {
+            (0..served).for_each(|_| credit.on_served());
+            credit.on_silence_end();
+            credit.requests().is_some()
+        };
+        assert_eq!([1_000, 2, 30].map(&mut has_credit_after), [false, false, true]);
     }
 }

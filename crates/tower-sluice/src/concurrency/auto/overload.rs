@@ -144,6 +144,9 @@ impl Overload {
     }
 
     pub(super) fn on_success(&mut self, sample: &Sample, moment: &Moment) {
+        if self.trial.is_none() {
+            self.credit.on_served();
+        }
         if sample.sequence < self.cut_at || self.goes_to_trial(sample, false, moment) {
             return;
         }
@@ -187,7 +190,7 @@ impl Overload {
 
         let time = request.time;
         let Some(meter) = &mut self.meter else {
-            self.meter = Some(Meter::starting_at(request));
+            (self.meter, self.credit) = (Some(Meter::starting_at(request)), Credit::default());
             let longest = SHORT_HOLD.max(LONGEST_HOLD_IN_DURATIONS * moment.duration);
             self.cap(run.others_in_flight.max(1), moment);
             self.ceiling
@@ -221,7 +224,9 @@ impl Overload {
             Some(Verdict::Limit) => {
                 // Back to the ceiling, which the trial's own refusals must not cut.
                 (self.trial, self.cut_at) = (None, moment.next_sequence);
-                self.ceiling.iter_mut().for_each(|ceiling| ceiling.renew(moment.now.max(self.paused_until)));
+                self.ceiling
+                    .iter_mut()
+                    .for_each(|ceiling| ceiling.renew(moment.now.max(self.paused_until)));
                 if let Some(meter) = &mut self.meter {
                     meter.end_stretch(Start::of(sample));
                 }
@@ -323,6 +328,7 @@ impl Overload {
         };
         let silence = moment.now - since;
         self.last_silence = silence;
+        self.credit.on_silence_end();
         let Some(meter) =
             self.meter.as_mut().filter(|it| it.has_success && silence < it.longest_spell())
         else {
@@ -348,7 +354,7 @@ impl Overload {
     fn pace(&mut self, estimate: f64, refused_at: Seconds, least_hold: Seconds, moment: &Moment) {
         let rate = self.rate(refused_at).map_or(estimate, |refused| estimate.min(CUT * refused));
         if !mem::replace(&mut self.has_paced, true) {
-            self.credit = Credit::of_first_pace();
+            self.credit.on_first_pace();
             // Requests that came in clumps may have been refused far below the limit.
             self.unpaid = self.unpaid.min(SHORT_HOLD * rate / REQUESTS_PER_FAILURE).max(0.04);
         }
