@@ -22,8 +22,8 @@ pub(super) struct Backoff {
 }
 
 impl Backoff {
-    /// One step further, from requests that were `spacing` apart. Nothing has succeeded `since`
-    /// then, and the silence may last for `expected`.
+    /// One step further, from requests that were `spacing` apart. The silence has lasted `since`
+    /// then, and may last for `expected`.
     pub(super) fn step(self, since: Seconds, spacing: Seconds, expected: Seconds) -> Self {
         let longest = (expected / 1.5).clamp(LONGEST_GAP.0, LONGEST_GAP.1).max(self.gap);
         let gap = (FACTOR * spacing).clamp(FIRST_GAP, longest);

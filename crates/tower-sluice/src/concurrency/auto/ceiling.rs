@@ -25,7 +25,9 @@ pub(super) struct Ceiling {
     pub(super) in_flight: Option<usize>,
     /// Requests a second.
     pub(super) rate: f64,
+    /// A pause moves this on, and `span_at_pause` then keeps the age from falling.
     pub(super) since: Seconds,
+    pub(super) span_at_pause: Seconds,
     pub(super) successes: f64,
     pub(super) hold: Seconds,
     pub(super) longest_hold: Seconds,
@@ -34,7 +36,7 @@ pub(super) struct Ceiling {
 impl Ceiling {
     /// In holds. Requests that go well age it too, which tells once it has risen.
     pub(super) fn age(&self, now: Seconds) -> f64 {
-        let span = (now - self.since).max(self.successes / self.rate);
+        let span = (now - self.since).max(self.span_at_pause).max(self.successes / self.rate);
         (STEPS_PER_HOLD * span / self.hold).floor() / STEPS_PER_HOLD
     }
 
@@ -52,7 +54,15 @@ impl Ceiling {
     }
 
     pub(super) fn renew(&mut self, now: Seconds) {
-        (self.since, self.successes) = (now, 0.0);
+        (self.since, self.span_at_pause, self.successes) = (now, 0.0, 0.0);
+    }
+
+    /// It doesn't age while nothing is sent. If it expired then, all who had waited out the pause
+    /// would go at once, and cause the next.
+    pub(super) fn pause(&mut self, from: Seconds, until: Seconds) {
+        if until > from {
+            (self.span_at_pause, self.since) = (from - self.since, self.since + until - from);
+        }
     }
 
     pub(super) fn limit(&self, now: Seconds) -> Option<usize> {
@@ -64,8 +74,8 @@ impl Ceiling {
         self.limit(now).is_none().then(|| self.rate * rise.exp())
     }
 
-    /// The pace that let a request start at `time`. It was set a request earlier, and a short hold
-    /// has risen a long way since.
+    /// The pace about a request before `time`. A short hold rises so steeply that the pace at
+    /// `time` itself is far above any that was kept up.
     pub(super) fn rate_before(&self, time: Seconds) -> Option<f64> {
         self.rate(time - self.rate.recip()).or(self.rate(time))
     }

@@ -9,16 +9,18 @@ const FIRST: i32 = 2;
 /// The bounds on the points. A few lucky successes must not make up for a long fault.
 const LEAST: i32 = -3;
 const MOST: i32 = 25;
-/// Each point lets a pace be held for this many requests.
+/// In points, of which a success gives one. Some failures of a run are only background.
+const FAILURE_COST: f64 = 0.6;
+/// Each point earns a pace a hold of this many requests.
 const REQUESTS_PER_POINT: f64 = 3.0;
-/// This many successes between two silences are a window's quota, and no luck.
+/// This many successes in a row between two silences are a window's quota, and no luck.
 const QUOTA: u32 = 8;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Credit {
-    /// Recent successes, less the times that failures were taken for overload.
+    /// Recent successes, less the failures that were taken for overload.
     points: i32,
-    /// The successes since the latest silence, if there has been one.
+    /// The successes in a row since the latest silence, if there has been one. A quota is kept.
     served: Option<u32>,
 }
 
@@ -33,8 +35,11 @@ impl Credit {
         self.points = (self.points + 1).min(MOST);
     }
 
-    pub(super) fn on_overload(&mut self) {
-        self.points = (self.points - 1).max(LEAST);
+    /// Takes a run of `failures` that counts as overload. A learnt background makes such runs long.
+    pub(super) fn on_overload(&mut self, failures: f64) {
+        self.points =
+            self.points.saturating_sub((FAILURE_COST * failures).ceil() as i32).max(LEAST);
+        self.served = self.served.map(|it| if it >= QUOTA { it } else { 0 });
     }
 
     /// Takes any success. Those of a window can all come back after its refusals.
@@ -50,7 +55,7 @@ impl Credit {
         }
     }
 
-    /// For how many requests a pace may be held. `None` if paces have not been working.
+    /// The hold that has been earned, in requests. `None` if paces have not been working.
     pub(super) fn requests(self) -> Option<f64> {
         (self.points > 0).then(|| REQUESTS_PER_POINT * f64::from(self.points))
     }
@@ -66,7 +71,7 @@ mod tests {
         credit.on_first_pace();
         for _ in 0..cycles {
             (0..successes).for_each(|_| credit.on_success());
-            (0..failures).for_each(|_| credit.on_overload());
+            (0..failures).for_each(|_| credit.on_overload(1.0));
         }
         credit
     }

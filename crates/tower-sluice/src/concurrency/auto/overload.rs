@@ -30,8 +30,8 @@ const REQUESTS_PER_FAILURE: f64 = 50.0;
 /// But no longer than this, unless it has the credit for more, or that is under so many durations.
 const LONGEST_HOLD: Seconds = 15.0;
 const LONGEST_HOLD_IN_DURATIONS: f64 = 20.0;
-/// A ceiling that may be from a passing fault is held no longer than this: the first one, and a pace
-/// with no credit.
+/// A ceiling that may be from a passing fault is held for only this, unless requests are slow or few:
+/// the first one, and a pace with no credit.
 const SHORT_HOLD: Seconds = 1.0;
 /// No hold is shorter than this, or it would be over before its results were in.
 const SHORTEST_HOLD_IN_DURATIONS: f64 = 4.0;
@@ -120,12 +120,10 @@ impl Overload {
         }
     }
 
-    /// A ceiling doesn't age while nothing is sent. If it expired then, all who had waited out the
-    /// pause would go at once, and cause the next.
     pub(super) fn on_pause(&mut self, now: Seconds, until: Seconds) {
-        let added = (until - self.paused_until.max(now)).max(0.0);
+        let from = self.paused_until.max(now);
         self.paused_until = self.paused_until.max(until);
-        self.ceiling.iter_mut().for_each(|ceiling| ceiling.since += added);
+        self.ceiling.iter_mut().for_each(|ceiling| ceiling.pause(from, until));
     }
 
     pub(super) fn expire(&mut self, now: Seconds) {
@@ -183,7 +181,7 @@ impl Overload {
             return false;
         };
         (self.cut_at, self.was_cancellation) = (moment.next_sequence, sample.outcome.is_none());
-        self.credit.on_overload();
+        self.credit.on_overload(run.failures);
         if wariness != Wariness::Certain {
             self.unpaid = run.failures;
         }
@@ -199,7 +197,7 @@ impl Overload {
             return true;
         };
         let (stretch, measured) = (meter.end_stretch(request), meter.rate());
-        // A lone success after a long silence gives no rate to go by.
+        // One success does not end a long silence, if the very next request fails.
         if stretch.accepted <= stretch.sent / 10.0 || self.backoff.is_some_and(|it| it.is_deep()) {
             self.back_off(time - stretch.seconds, sample, moment);
         } else {
@@ -302,7 +300,7 @@ impl Overload {
         self.pace(estimate, time, 0.0, moment);
     }
 
-    /// Nothing has succeeded `since` then.
+    /// Next to nothing has succeeded `since` then.
     fn back_off(&mut self, since: Seconds, sample: &Sample, moment: &Moment) {
         let since = self.silent_since().unwrap_or(since);
         let silence = (moment.now - since).max(0.0);
@@ -386,6 +384,7 @@ impl Overload {
             in_flight,
             rate,
             since: moment.now.max(self.paused_until),
+            span_at_pause: 0.0,
             successes: 0.0,
             hold,
             longest_hold,

@@ -249,6 +249,10 @@ impl Capacity {
             self.inflation.start_over(self.usual);
             self.wave().into_iter().for_each(Wave::forget_readings);
         }
+        if is_overloaded {
+            // A failing backend's times are no baseline, and would hold it back once it has healed.
+            self.inflation.start_over(None);
+        }
         if is_overloaded && matches!(self.phase, Phase::Open) {
             // Or all the unused room would be let loose at once when the overload's bound lifts.
             self.limit = self.limit.min(reading.peak);
