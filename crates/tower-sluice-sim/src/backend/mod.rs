@@ -194,7 +194,7 @@ impl Backend {
         }
         engine::sleep(spec.path_delay.0).await;
         if fails {
-            return Err(Overloaded { retry_after: None });
+            return Err(self.failure());
         }
         if let Some(client) = request.client {
             let (end, counts) = (engine::now(), &mut lock(&self.state).counts);
@@ -210,12 +210,16 @@ impl Backend {
         Ok(())
     }
 
+    fn failure(&self) -> Overloaded {
+        Overloaded { retry_after: self.spec.retry_after.map(|it| it.0) }
+    }
+
     fn admit(&self, request: Request, is_refused: bool) -> Option<Overloaded> {
         let State { counts, quota, .. } = &mut *lock(&self.state);
         let refusal = match quota {
-            _ if is_refused => Some(Overloaded { retry_after: None }),
+            _ if is_refused => Some(self.failure()),
             Some(quota) => (!quota.take(engine::now()))
-                .then(|| Overloaded { retry_after: quota.spec.retry_after.map(|it| it.0) }),
+                .then(|| Overloaded { retry_after: quota.retry_after() }),
             None => None,
         };
         if request.client.is_some() {

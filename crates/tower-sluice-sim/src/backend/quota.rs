@@ -6,7 +6,7 @@ use crate::scenario::RateLimit;
 
 #[derive(Debug)]
 pub struct Quota {
-    pub spec: RateLimit,
+    spec: RateLimit,
     tokens: f64,
     filled_at: Duration,
 }
@@ -29,5 +29,18 @@ impl Quota {
         let has_one = self.tokens >= 1.0;
         self.tokens -= f64::from(has_one);
         has_one
+    }
+
+    /// The delay that the request which was just refused is asked for.
+    pub fn retry_after(&self) -> Option<Duration> {
+        let wait = match self.spec.window {
+            None => (1.0 - self.tokens) / self.spec.rate.0,
+            Some(window) => {
+                window.0.as_secs_f64() - self.filled_at.as_secs_f64() % window.0.as_secs_f64()
+            }
+        };
+        // HTTP's `Retry-After` is in whole seconds.
+        let told = self.spec.tells_wait.then(|| Duration::from_secs(wait.ceil() as u64));
+        told.max(self.spec.retry_after.map(|it| it.0))
     }
 }

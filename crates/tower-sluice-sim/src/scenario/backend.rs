@@ -27,6 +27,8 @@ pub struct Backend {
     pub rate_limit: Option<RateLimit>,
     pub refusal_time: Share,
     pub errors: Share,
+    /// The delay that comes with every failure, except a rate limit's refusals.
+    pub retry_after: Option<Time>,
     pub changes: Vec<Change>,
     /// Each run sets it, to give the drift a course of its own.
     #[serde(skip)]
@@ -54,6 +56,7 @@ impl Default for Backend {
             rate_limit: None,
             refusal_time: Share(0.1),
             errors: Share(0.0),
+            retry_after: None,
             changes: Vec::new(),
             seed: 0,
         }
@@ -153,6 +156,9 @@ pub struct RateLimit {
     pub burst: Option<Count>,
     pub window: Option<Span>,
     pub retry_after: Option<Time>,
+    /// Refusals ask for a delay until there is room again, and for `retry_after` at least.
+    #[serde(default)]
+    pub tells_wait: bool,
 }
 
 impl RateLimit {

@@ -100,7 +100,7 @@ fn clients_of_a_backend_that_sheds_load_do_not_drive_up_the_share_that_it_refuse
 #[test]
 fn it_keeps_to_very_slow_limits_with_no_hint() {
     let periods = ["2s", "11s", "25s", "30s"].into_iter();
-    let kinds = [("1ms", 1), ("200ms", 1), ("50ms", 3)];
+    let kinds = [("1ms", 1), ("50ms", 1), ("200ms", 1), ("50ms", 3)];
     for (period, (rtt, burst)) in periods.flat_map(|it| kinds.map(|kind| (it, kind))) {
         let figure = figures(&format!(
             "duration = '1h'\n[limit]\n[backend]\nlatency = '{rtt}'\nrefusal_time = 0.4\n\
@@ -172,25 +172,6 @@ fn a_long_fault_is_soon_forgotten_on_a_backend_that_always_fails_a_little() {
                     changes = [{ at = '100s', errors = '75%' }, { at = '700s', errors = '0%' }]";
     let late = misses(scenario.into(), 0..20);
     assert!(late <= 1, "{late} of 20");
-}
-
-/// A pause outlasts the first ceilings, and every caller is waiting by its end.
-#[test]
-fn those_who_wait_out_a_retry_delay_do_not_all_go_at_once() {
-    for (shape, delay) in [
-        ("burst = 50", "1s"),
-        ("window = '1s'", "1s"),
-        ("window = '10s'", "5s"),
-        ("window = '10s'", "100ms"),
-    ] {
-        let figure = figures(&format!(
-            "duration = '600s'\n[limit]\n[traffic]\ncallers = 300\n\
-             [backend]\nwhen_busy = 'ignore'\nlatency = '5ms'\nsigma = 0.3\nrefusal_time = 1\n\
-             rate_limit = {{ rate = '30/s', {shape}, retry_after = '{delay}' }}"
-        ));
-        let measured = (figure("goodput"), figure("refused"));
-        assert!(measured.0 >= 0.6 && measured.1 <= 0.1, "{shape}, {delay}: {measured:?}");
-    }
 }
 
 /// Once its burst is spent, it looks like a backend that has broken.

@@ -3,6 +3,7 @@
 mod classes;
 mod controller;
 mod failures;
+mod pauses;
 mod traces;
 mod worlds;
 

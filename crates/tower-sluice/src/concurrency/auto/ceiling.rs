@@ -1,6 +1,9 @@
 //! A bound that overload has called for, and the meter that finds a backend's rate limit.
 
-use super::Seconds;
+use super::{
+    Seconds,
+    hold::{Bound, Hold},
+};
 use crate::concurrency::Sample;
 
 /// By the end of its hold, a ceiling's rate has risen by about this share. The rise goes with the
@@ -26,18 +29,25 @@ pub(super) struct Ceiling {
     /// Requests a second.
     pub(super) rate: f64,
     /// A pause moves this on, and `span_at_pause` then keeps the age from falling.
-    pub(super) since: Seconds,
-    pub(super) span_at_pause: Seconds,
+    since: Seconds,
+    span_at_pause: Seconds,
     pub(super) successes: f64,
-    pub(super) hold: Seconds,
-    pub(super) longest_hold: Seconds,
+    pub(super) hold: Hold,
 }
 
 impl Ceiling {
+    pub(super) fn new(bound: Bound, hold: Hold, since: Seconds) -> Self {
+        let (in_flight, rate) = match bound {
+            Bound::InFlight { most, rate } => (Some(most), rate),
+            Bound::Pace { rate, .. } => (None, rate),
+        };
+        Self { in_flight, rate, since, span_at_pause: 0.0, successes: 0.0, hold }
+    }
+
     /// In holds. Requests that go well age it too, which tells once it has risen.
     pub(super) fn age(&self, now: Seconds) -> f64 {
         let span = (now - self.since).max(self.span_at_pause).max(self.successes / self.rate);
-        (STEPS_PER_HOLD * span / self.hold).floor() / STEPS_PER_HOLD
+        (STEPS_PER_HOLD * span / self.hold.span).floor() / STEPS_PER_HOLD
     }
 
     /// Whether it is still about where it was set, which was thought to be safe.
@@ -49,20 +59,14 @@ impl Ceiling {
         self.age(now) >= LIFE_IN_HOLDS
     }
 
-    pub(super) fn prolong(&mut self, span: Seconds) {
-        self.hold = (self.hold + span).min(self.longest_hold);
-    }
-
     pub(super) fn renew(&mut self, now: Seconds) {
         (self.since, self.span_at_pause, self.successes) = (now, 0.0, 0.0);
     }
 
     /// It doesn't age while nothing is sent. If it expired then, all who had waited out the pause
     /// would go at once, and cause the next.
-    pub(super) fn pause(&mut self, from: Seconds, until: Seconds) {
-        if until > from {
-            (self.span_at_pause, self.since) = (from - self.since, self.since + until - from);
-        }
+    pub(super) fn pause(&mut self, from: Seconds, span: Seconds) {
+        (self.span_at_pause, self.since) = (from - self.since, self.since + span);
     }
 
     pub(super) fn limit(&self, now: Seconds) -> Option<usize> {
@@ -168,7 +172,19 @@ impl Meter {
 
 #[cfg(test)]
 mod tests {
-    use super::{Meter, Start};
+    use super::{Bound, Ceiling, Meter, Start};
+    use crate::concurrency::auto::{hold::Account, overload::Moment};
+
+    #[test]
+    fn a_ceiling_keeps_its_age_through_a_pause() {
+        let bound = Bound::Pace { rate: 10.0, least_hold: 0.0 };
+        let moment = Moment { now: 0.0, next_sequence: 0, duration: 1.0, in_flight: 0, pause: 0.0 };
+        let mut ceiling = Ceiling::new(bound, Account::default().hold(bound, None, &moment), 0.0);
+        let hold = ceiling.hold.span;
+        ceiling.pause(hold, 100.0);
+        let ages = [hold, hold + 50.0, hold + 100.0, 2.0 * hold + 100.0].map(|it| ceiling.age(it));
+        assert_eq!(ages, [1.0, 1.0, 1.0, 2.0]);
+    }
 
     /// One of a thousand requests a second.
     fn request(sequence: u64) -> Start {

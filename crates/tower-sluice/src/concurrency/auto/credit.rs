@@ -4,6 +4,8 @@
 //! far. It differs in that it goes on failing at that pace. It may heal at any moment, so only a pace
 //! that succeeds more often than it is cut earns a long hold.
 
+use super::Seconds;
+
 /// What a first pace starts with. A slow limit takes a few refusals to measure.
 const FIRST: i32 = 2;
 /// The bounds on the points. A few lucky successes must not make up for a long fault.
@@ -11,6 +13,8 @@ const LEAST: i32 = -3;
 const MOST: i32 = 25;
 /// In points, of which a success gives one. Some failures of a run are only background.
 const FAILURE_COST: f64 = 0.6;
+/// Those that come with a pause cut the pace one by one, so a fault soon leaves it very low.
+const PAUSE_COST: f64 = 3.0;
 /// Each point earns a pace a hold of this many requests.
 const REQUESTS_PER_POINT: f64 = 3.0;
 /// This many successes in a row between two silences are a window's quota, and no luck.
@@ -36,9 +40,9 @@ impl Credit {
     }
 
     /// Takes a run of `failures` that counts as overload. A learnt background makes such runs long.
-    pub(super) fn on_overload(&mut self, failures: f64) {
-        self.points =
-            self.points.saturating_sub((FAILURE_COST * failures).ceil() as i32).max(LEAST);
+    pub(super) fn on_overload(&mut self, failures: f64, pause: Seconds) {
+        let cost = failures * if pause > 0.0 { PAUSE_COST } else { FAILURE_COST };
+        self.points = self.points.saturating_sub(cost.ceil() as i32).max(LEAST);
         self.served = self.served.map(|it| if it >= QUOTA { it } else { 0 });
     }
 
@@ -71,7 +75,7 @@ mod tests {
         credit.on_first_pace();
         for _ in 0..cycles {
             (0..successes).for_each(|_| credit.on_success());
-            (0..failures).for_each(|_| credit.on_overload(1.0));
+            (0..failures).for_each(|_| credit.on_overload(1.0, 0.0));
         }
         credit
     }

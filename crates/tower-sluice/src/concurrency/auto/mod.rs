@@ -12,8 +12,10 @@ mod credit;
 mod estimate;
 mod failures;
 mod geometric_mean;
+mod hold;
 mod inflation;
 mod overload;
+mod pauses;
 mod reading;
 mod rounds;
 mod sampling;
@@ -99,7 +101,7 @@ impl Algorithm for Auto {
     fn on_first_data(&mut self, sample: &Sample, control: &mut Control) {
         let time = self.rounds.on_first_data(sample);
         self.on_answer(sample, time, control);
-        self.overload.on_success(sample, &self.moment(control));
+        self.overload.on_success(sample, &self.moment(sample, control));
         self.advance(control);
     }
 
@@ -107,7 +109,7 @@ impl Algorithm for Auto {
         let time = self.rounds.on_finish(sample);
         self.on_answer(sample, time, control);
         self.had_waiters = control.waiting() > 0;
-        let moment = self.moment(control);
+        let moment = self.moment(sample, control);
         let has_failed = match sample.outcome {
             Some(Outcome::Success) if sample.first_data.is_none() => {
                 self.overload.on_success(sample, &moment);
@@ -140,10 +142,11 @@ impl Algorithm for Auto {
 
     fn on_untimed_overload(&mut self, retry_after: Option<Duration>, control: &mut Control) {
         self.sampling.time_everything(control);
-        let pause = retry_after.unwrap_or_default().min(self.max_pause);
-        let now = control.now().as_secs_f64();
-        self.overload.on_pause(now, now + pause.as_secs_f64());
-        control.pause(pause, Reason::RetryAfter);
+        let pause = self.pause_for(retry_after);
+        if !pause.is_zero() {
+            self.overload.on_pause(control.now().as_secs_f64(), pause.as_secs_f64());
+            control.pause(pause, Reason::RetryAfter);
+        }
     }
 
     fn validate(&self) -> Result<(), InvalidSetting> {
@@ -178,12 +181,21 @@ impl Auto {
         self
     }
 
-    fn moment(&self, control: &Control) -> Moment {
+    fn pause_for(&self, retry_after: Option<Duration>) -> Duration {
+        retry_after.unwrap_or_default().min(self.max_pause)
+    }
+
+    fn moment(&self, sample: &Sample, control: &Control) -> Moment {
+        let pause = match sample.outcome {
+            Some(Outcome::Overload { retry_after }) => self.pause_for(retry_after),
+            _ => Duration::ZERO,
+        };
         Moment {
             now: control.now().as_secs_f64(),
             next_sequence: control.started(),
             duration: self.rounds.duration(),
             in_flight: control.in_flight(),
+            pause: pause.as_secs_f64(),
         }
     }
 

@@ -9,14 +9,17 @@ use super::{
     Seconds,
     backoff::{Backoff, FIRST_GAP, LONGEST_GAP},
     ceiling::{Ceiling, LONGEST_WINDOW, Meter, Start, Stretch},
-    credit::Credit,
     failures::{Failures, Run, Wariness},
+    hold::{Account, Bound},
+    pauses::{self, Pauses},
     trial::{Suspicion, Tally, Trial, Verdict},
 };
 use crate::concurrency::{Evidence, Reason, Sample};
 
 /// A pace that was refused is cut to this share at most.
 const CUT: f64 = 0.93;
+/// A pace from a measured rate is this share of it.
+const MARGIN: f64 = 0.97;
 /// No pace is slower than this, in requests a second.
 const MIN_RATE: f64 = 1.0 / 60.0;
 /// Above this spacing, requests are so few that a single failure cuts the pace. At a higher pace,
@@ -24,17 +27,6 @@ const MIN_RATE: f64 = 1.0 / 60.0;
 const SPARSE: Seconds = 0.5;
 /// The mean number in flight at a success is of about this many successes.
 const RECENT_SUCCESSES: f64 = 8.0;
-
-/// A ceiling is held for this many requests for each failure, which bounds the share refused.
-const REQUESTS_PER_FAILURE: f64 = 50.0;
-/// But no longer than this, unless it has the credit for more, or that is under so many durations.
-const LONGEST_HOLD: Seconds = 15.0;
-const LONGEST_HOLD_IN_DURATIONS: f64 = 20.0;
-/// A ceiling that may be from a passing fault is held for only this, unless requests are slow or few:
-/// the first one, and a pace with no credit.
-const SHORT_HOLD: Seconds = 1.0;
-/// No hold is shorter than this, or it would be over before its results were in.
-const SHORTEST_HOLD_IN_DURATIONS: f64 = 4.0;
 
 /// A failure that took this long is a timeout, and no rate limiter's refusal.
 const TIMEOUT: Seconds = 0.25;
@@ -47,12 +39,8 @@ pub(super) struct Moment {
     /// The mean time for which a success has its slot.
     pub(super) duration: Seconds,
     pub(super) in_flight: usize,
-}
-
-impl Moment {
-    fn next_start(&self) -> Start {
-        Start { sequence: self.next_sequence, time: self.now }
-    }
+    /// The pause that a refusal has asked for, or zero.
+    pub(super) pause: Seconds,
 }
 
 #[derive(Clone, Debug, Default)]
@@ -61,20 +49,18 @@ pub(super) struct Overload {
     ceiling: Option<Ceiling>,
     backoff: Option<Backoff>,
     meter: Option<Meter>,
-    credit: Credit,
+    account: Account,
     suspicion: Suspicion,
     /// While there is one, it sets the pace, and takes the results.
     trial: Option<Trial>,
     /// The first request that started after the latest cut. Earlier ones can't cause another.
     cut_at: u64,
-    /// The failures that the next ceiling's hold has to make up for.
-    unpaid: f64,
     /// The mean number in flight as the latest successes started.
     served_in_flight: f64,
     /// The latest ceiling on requests in flight that lasted through its hold.
     proven_cap: Option<usize>,
     has_paced: bool,
-    paused_until: Seconds,
+    pauses: Pauses,
     last_silence: Seconds,
     /// The longest silence that was not chance. A rate limiter's window is at least that long.
     longest_window: Seconds,
@@ -120,10 +106,11 @@ impl Overload {
         }
     }
 
-    pub(super) fn on_pause(&mut self, now: Seconds, until: Seconds) {
-        let from = self.paused_until.max(now);
-        self.paused_until = self.paused_until.max(until);
-        self.ceiling.iter_mut().for_each(|ceiling| ceiling.pause(from, until));
+    pub(super) fn on_pause(&mut self, now: Seconds, pause: Seconds) {
+        let from = self.pauses.next_start(now);
+        let added = self.pauses.add(now, pause);
+        self.ceiling.iter_mut().for_each(|ceiling| ceiling.pause(from, added));
+        self.trial.iter_mut().for_each(|trial| trial.pause(added));
     }
 
     pub(super) fn expire(&mut self, now: Seconds) {
@@ -143,13 +130,13 @@ impl Overload {
 
     pub(super) fn on_success(&mut self, sample: &Sample, moment: &Moment) {
         if self.trial.is_none() {
-            self.credit.on_served();
+            self.account.credit.on_served();
         }
         if sample.sequence < self.cut_at || self.goes_to_trial(sample, false, moment) {
             return;
         }
         self.failures.on_success(self.wariness(moment.now));
-        self.credit.on_success();
+        self.account.credit.on_success();
         if let Some(since) = self.silent_since() {
             self.end_silence(since, sample, moment);
         }
@@ -165,9 +152,9 @@ impl Overload {
     pub(super) fn on_failure(&mut self, sample: &Sample, moment: &Moment) -> bool {
         let request = Start::of(sample);
         self.meter.iter_mut().for_each(|meter| meter.on_failure(request));
-        self.unpaid += 1.0;
+        self.account.unpaid += 1.0;
         if sample.sequence < self.cut_at {
-            self.ceiling.iter_mut().for_each(|it| it.prolong(REQUESTS_PER_FAILURE / it.rate));
+            self.ceiling.iter_mut().for_each(|it| it.hold.prolong(it.rate));
             return false;
         }
         if self.goes_to_trial(sample, true, moment) {
@@ -177,23 +164,24 @@ impl Overload {
         let others = sample.in_flight.saturating_sub(1);
         // This has no slack, or a background failure right at a cap would count, and lower it.
         let is_above_served = others as f64 >= self.served_in_flight;
-        let Some(run) = self.failures.on_failure(others, is_above_served, wariness) else {
+        // Waiting for a second failure would cost a second pause.
+        let is_costly = moment.pause > 0.0 && self.is_active();
+        let judged = if is_costly { Wariness::Certain } else { wariness };
+        let Some(run) = self.failures.on_failure(others, is_above_served, judged) else {
             return false;
         };
         (self.cut_at, self.was_cancellation) = (moment.next_sequence, sample.outcome.is_none());
-        self.credit.on_overload(run.failures);
+        self.account.credit.on_overload(run.failures, moment.pause);
         if wariness != Wariness::Certain {
-            self.unpaid = run.failures;
+            self.account.unpaid = run.failures;
         }
 
         let time = request.time;
         let Some(meter) = &mut self.meter else {
-            (self.meter, self.credit) = (Some(Meter::starting_at(request)), Credit::default());
-            let longest = SHORT_HOLD.max(LONGEST_HOLD_IN_DURATIONS * moment.duration);
+            self.meter = Some(Meter::starting_at(request));
+            self.account.credit = Default::default();
             self.cap(run.others_in_flight.max(1), moment);
-            self.ceiling
-                .iter_mut()
-                .for_each(|it| (it.hold, it.longest_hold) = (it.hold.min(longest), longest));
+            self.ceiling.iter_mut().for_each(|ceiling| ceiling.hold.shorten(moment.duration));
             return true;
         };
         let (stretch, measured) = (meter.end_stretch(request), meter.rate());
@@ -222,9 +210,8 @@ impl Overload {
             Some(Verdict::Limit) => {
                 // Back to the ceiling, which the trial's own refusals must not cut.
                 (self.trial, self.cut_at) = (None, moment.next_sequence);
-                self.ceiling
-                    .iter_mut()
-                    .for_each(|ceiling| ceiling.renew(moment.now.max(self.paused_until)));
+                let since = self.pauses.next_start(moment.now);
+                self.ceiling.iter_mut().for_each(|ceiling| ceiling.renew(since));
                 if let Some(meter) = &mut self.meter {
                     meter.end_stretch(Start::of(sample));
                 }
@@ -281,20 +268,31 @@ impl Overload {
             return self.cap(proven.unwrap_or(others), moment);
         }
 
-        if let (Some(seen), Some(refused)) =
+        let paused = self.pauses.at_start_of(stretch, time);
+        if paused > stretch.seconds / 2.0 {
+            // Goodput then goes with the pauses, and a trial would be as paused as the pace is.
+            self.suspicion.start_over(measured);
+        } else if let (Some(seen), Some(refused)) =
             (self.suspicion.add(stretch, measured), self.rate(time))
         {
             // A failure may be a timeout, and a window refuses nothing until it is used up.
             let lag = moment.duration.max(moment.now - time).max(self.longest_window);
-            self.trial = Some(Trial::new(refused, seen, moment.next_start(), lag));
+            let first = Start { sequence: moment.next_sequence, time: moment.now };
+            self.trial = Some(Trial::new(refused, seen, first, lag));
         }
         // The mean over a long stretch is only a lower bound, as tokens may have gone unused. So a
         // pace that has risen too far first gets a small cut, and the measure decides if that fails.
         let latest = (stretch.accepted - 1.0) / stretch.seconds.max(FIRST_GAP);
-        let estimate = match (self.ceiling, self.ceiling.and_then(|it| it.rate_before(time))) {
+        let mean = measured.max(latest);
+        let risen = self.ceiling.and_then(|it| it.rate_before(time));
+        let estimate = match (self.ceiling, risen) {
             (Some(cap), None) if self.has_paced => cap.rate,
+            _ if paused > 0.0 && moment.pause > 0.0 => {
+                MARGIN
+                    * pauses::rate_between(mean, risen.filter(|_| !has_cut_failed), stretch, paused)
+            }
             (_, Some(refused)) if !has_cut_failed => CUT * refused,
-            _ => 0.97 * measured.max(latest),
+            _ => MARGIN * mean,
         };
         self.evidence = Some(Evidence::RateLimited { per_second: measured });
         self.pace(estimate, time, 0.0, moment);
@@ -326,7 +324,7 @@ impl Overload {
         };
         let silence = moment.now - since;
         self.last_silence = silence;
-        self.credit.on_silence_end();
+        self.account.credit.on_silence_end();
         let Some(meter) =
             self.meter.as_mut().filter(|it| it.has_success && silence < it.longest_spell())
         else {
@@ -345,49 +343,21 @@ impl Overload {
 
     fn cap(&mut self, in_flight: usize, moment: &Moment) {
         self.evidence = Some(Evidence::FailsAbove { in_flight });
-        self.set_ceiling(Some(in_flight), CUT * in_flight as f64 / moment.duration, 0.0, moment);
+        let rate = CUT * in_flight as f64 / moment.duration;
+        self.set_ceiling(Bound::InFlight { most: in_flight, rate }, moment);
     }
 
     /// Paces at `estimate`, but below the pace that was refused at `refused_at`.
     fn pace(&mut self, estimate: f64, refused_at: Seconds, least_hold: Seconds, moment: &Moment) {
         let rate = self.rate(refused_at).map_or(estimate, |refused| estimate.min(CUT * refused));
         if !mem::replace(&mut self.has_paced, true) {
-            self.credit.on_first_pace();
-            // Requests that came in clumps may have been refused far below the limit.
-            self.unpaid = self.unpaid.min(SHORT_HOLD * rate / REQUESTS_PER_FAILURE).max(0.04);
+            self.account.on_first_pace(rate);
         }
-        self.set_ceiling(None, rate.max(MIN_RATE), least_hold, moment);
+        self.set_ceiling(Bound::Pace { rate: rate.max(MIN_RATE), least_hold }, moment);
     }
 
-    fn set_ceiling(
-        &mut self,
-        in_flight: Option<usize>,
-        rate: f64,
-        least_hold: Seconds,
-        moment: &Moment,
-    ) {
-        let (earlier, served) =
-            self.ceiling.map_or((0.0, 0.0), |it| (it.hold, it.age(moment.now).min(1.0)));
-        let owed = REQUESTS_PER_FAILURE * self.unpaid / rate + earlier * (1.0 - served);
-        // Holds shrink slowly, as one lucky overshoot says little about the next.
-        let least_hold = least_hold.max(0.7 * earlier).min(LONGEST_HOLD);
-        let shortest = SHORTEST_HOLD_IN_DURATIONS * moment.duration;
-        let longest_hold = match self.credit.requests() {
-            // It must last for a request, or all who wait would go at once after each.
-            None if in_flight.is_none() => SHORT_HOLD.max(rate.recip()).max(shortest),
-            earned => (earned.unwrap_or(0.0).min(REQUESTS_PER_FAILURE) / rate)
-                .max(LONGEST_HOLD)
-                .max(LONGEST_HOLD_IN_DURATIONS * moment.duration),
-        };
-        let hold = owed.max(least_hold).max(shortest).min(longest_hold);
-        self.ceiling = Some(Ceiling {
-            in_flight,
-            rate,
-            since: moment.now.max(self.paused_until),
-            span_at_pause: 0.0,
-            successes: 0.0,
-            hold,
-            longest_hold,
-        });
+    fn set_ceiling(&mut self, bound: Bound, moment: &Moment) {
+        let hold = self.account.hold(bound, self.ceiling, moment);
+        self.ceiling = Some(Ceiling::new(bound, hold, self.pauses.next_start(moment.now)));
     }
 }

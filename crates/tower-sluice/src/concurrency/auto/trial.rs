@@ -121,6 +121,11 @@ impl Trial {
         Self { rate, refused, first, shortest: 2.0 * lag, before, background, answered }
     }
 
+    /// The time in which nothing may be sent doesn't count against its pace.
+    pub(super) fn pause(&mut self, span: Seconds) {
+        self.first.time += span;
+    }
+
     /// Takes the `result` of one of its requests.
     pub(super) fn add(&mut self, request: Start, result: Tally) -> Option<Verdict> {
         self.answered = self.answered + result;
