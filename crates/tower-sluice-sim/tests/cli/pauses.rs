@@ -71,6 +71,21 @@ fn a_backend_whose_errors_asked_for_pauses_is_soon_used_in_full_again() {
     assert!(goodputs.iter().all(|&it| it >= 0.45), "{goodputs:?}");
 }
 
+/// Each of them would cut the pace that the fault left behind, and they go on at any pace.
+#[test]
+fn rare_errors_that_ask_for_pauses_do_not_keep_a_pace_down_after_a_fault() {
+    let goodputs = |fault: &str| {
+        let scenario = format!(
+            "duration = '20m'\n[limit]\n[traffic]\ncallers = 300\n\
+             [backend]\nworkers = 20\nlatency = '100ms'\nsigma = 0.3\nerrors = '1%'\nretry_after = '1s'\n\
+             changes = [{{ at = '20s', errors = '{fault}' }}, {{ at = '50s', errors = '1%' }}]"
+        );
+        by_seed("goodput", scenario, 0..6)
+    };
+    let (with, without) = (goodputs("40%"), goodputs("1%"));
+    assert!(with.iter().zip(&without).all(|(a, b)| *a >= 0.8 * b), "{with:?}, {without:?}");
+}
+
 #[test]
 fn a_quota_that_tells_its_wait_is_not_asked_again_before_its_next_window() {
     let refused = |tells_wait: bool| {

@@ -3,6 +3,7 @@
 //! A backend that fails most requests looks like a slow rate limit, and brings the pace down just as
 //! far. It differs in that it goes on failing at that pace. It may heal at any moment, so only a pace
 //! that succeeds more often than it is cut earns a long hold.
+//! One that makes up for a pause is earned differently, in `hold.rs`.
 
 use super::Seconds;
 
@@ -13,7 +14,7 @@ const LEAST: i32 = -3;
 const MOST: i32 = 25;
 /// In points, of which a success gives one. Some failures of a run are only background.
 const FAILURE_COST: f64 = 0.6;
-/// Those that come with a pause cut the pace one by one, so a fault soon leaves it very low.
+/// A run with a pause costs at least this. One failure is such a run, so a fault cuts the pace fast.
 const PAUSE_COST: f64 = 3.0;
 /// Each point earns a pace a hold of this many requests.
 const REQUESTS_PER_POINT: f64 = 3.0;
@@ -41,7 +42,7 @@ impl Credit {
 
     /// Takes a run of `failures` that counts as overload. A learnt background makes such runs long.
     pub(super) fn on_overload(&mut self, failures: f64, pause: Seconds) {
-        let cost = failures * if pause > 0.0 { PAUSE_COST } else { FAILURE_COST };
+        let cost = (FAILURE_COST * failures).max(if pause > 0.0 { PAUSE_COST } else { 0.0 });
         self.points = self.points.saturating_sub(cost.ceil() as i32).max(LEAST);
         self.served = self.served.map(|it| if it >= QUOTA { it } else { 0 });
     }

@@ -32,7 +32,7 @@ pub(super) enum Wariness {
     Wary,
     /// The same, and requests are so few that each refusal is a noticeable share.
     Frugal,
-    /// Nothing succeeds, so each failure counts.
+    /// Each failure counts, as nothing succeeds, or as the next would cost another pause.
     Certain,
 }
 

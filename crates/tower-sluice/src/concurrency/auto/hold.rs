@@ -18,8 +18,8 @@ const KEPT: f64 = 0.7;
 /// A failure that came with a pause is made up for by this many times that pause, within the bound.
 const HOLD_IN_PAUSES: f64 = 20.0;
 const LONGEST_FOR_PAUSE: Seconds = 300.0;
-/// But only by this many times the requests that the ceiling before served. Holds thus grow while
-/// ceilings work, and a passing fault leaves no long one behind.
+/// Such a hold needs no credit, but has to grow: to this many times the requests that the ceiling
+/// before it served. So a backend that keeps failing gets short ones.
 const GROWTH: f64 = 3.0;
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -97,10 +97,11 @@ impl Account {
 mod tests {
     use super::{Account, Bound, Ceiling, Hold, Moment};
 
-    /// The hold after a refusal with `pause`, under a pace of 10 a second that had `successes`.
-    fn after(pause: f64, successes: f64) -> f64 {
+    /// The hold after a refusal with `pause`, under a pace of 10 a second that had `successes`,
+    /// and was held for `span`.
+    fn after(pause: f64, successes: f64, span: f64) -> f64 {
         let bound = Bound::Pace { rate: 10.0, least_hold: 0.0 };
-        let mut earlier = Ceiling::new(bound, Hold { span: 1.0, longest: 1.0 }, 0.0);
+        let mut earlier = Ceiling::new(bound, Hold { span, longest: span }, 0.0);
         earlier.successes = successes;
         let moment = Moment { now: 1.0, next_sequence: 0, duration: 0.01, in_flight: 0, pause };
         Account::default().hold(bound, Some(earlier), &moment).span
@@ -108,7 +109,11 @@ mod tests {
 
     #[test]
     fn a_hold_makes_up_for_a_pause_only_as_far_as_the_last_ceiling_worked() {
-        assert_eq!([0.0, 50.0, 1e6].map(|successes| after(5.0, successes)), [0.7, 15.0, 100.0]);
-        assert_eq!([0.0, 60.0].map(|pause| after(pause, 1e6)), [0.7, 300.0]);
+        assert_eq!(
+            [0.0, 50.0, 1e6].map(|successes| after(5.0, successes, 1.0)),
+            [0.7, 15.0, 100.0]
+        );
+        assert_eq!([0.0, 60.0].map(|pause| after(pause, 1e6, 1.0)), [0.7, 300.0]);
+        assert_eq!(after(5.0, 0.0, 100.0), 70.0);
     }
 }

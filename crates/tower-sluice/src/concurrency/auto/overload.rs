@@ -268,15 +268,17 @@ impl Overload {
             return self.cap(proven.unwrap_or(others), moment);
         }
 
-        let paused = self.pauses.at_start_of(stretch, time);
+        let paused = self.pauses.between(time - stretch.seconds, time);
         if paused > stretch.seconds / 2.0 {
             // Goodput then goes with the pauses, and a trial would be as paused as the pace is.
             self.suspicion.start_over(measured);
         } else if let (Some(seen), Some(refused)) =
-            (self.suspicion.add(stretch, measured), self.rate(time))
+            (self.suspicion.add(stretch, measured, moment.pause), self.rate(time))
         {
             // A failure may be a timeout, and a window refuses nothing until it is used up.
-            let lag = moment.duration.max(moment.now - time).max(self.longest_window);
+            // Pauses hide the silences that show its length, so twice the pause stands in for that.
+            let window = self.longest_window.max(2.0 * moment.pause);
+            let lag = moment.duration.max(moment.now - time).max(window);
             let first = Start { sequence: moment.next_sequence, time: moment.now };
             self.trial = Some(Trial::new(refused, seen, first, lag));
         }

@@ -12,7 +12,8 @@ const CAUTION: f64 = 0.3;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Pauses {
-    /// The end of the latest one.
+    /// The start and the end of the latest one.
+    since: Seconds,
     until: Seconds,
 }
 
@@ -25,13 +26,16 @@ impl Pauses {
     /// Returns the time that this adds to any pause that is under way.
     pub(super) fn add(&mut self, now: Seconds, pause: Seconds) -> Seconds {
         let from = self.next_start(now);
+        if now > self.until {
+            self.since = now;
+        }
         self.until = self.until.max(now + pause);
         self.until - from
     }
 
-    /// How much of `stretch`, which lasted until `end`, went by in the pause at its start.
-    pub(super) fn at_start_of(self, stretch: Stretch, end: Seconds) -> Seconds {
-        if self.until <= end { (self.until - (end - stretch.seconds)).max(0.0) } else { 0.0 }
+    /// How much of the time from `start` to `end` went by in the latest one.
+    pub(super) fn between(self, start: Seconds, end: Seconds) -> Seconds {
+        (self.until.min(end) - self.since.max(start)).max(0.0)
     }
 }
 
@@ -58,6 +62,16 @@ mod tests {
         let mut pauses = Pauses::default();
         let added = [(10.0, 5.0), (11.0, 5.0), (12.0, 1.0), (20.0, 2.0)];
         assert_eq!(added.map(|(now, pause)| pauses.add(now, pause)), [5.0, 1.0, 0.0, 2.0]);
+    }
+
+    #[test]
+    fn only_the_part_of_a_span_that_was_paused_counts() {
+        let mut pauses = Pauses::default();
+        assert_eq!(pauses.between(-1.0, 1.0), 0.0);
+        pauses.add(10.0, 3.0);
+        pauses.add(12.0, 3.0);
+        let spans = [(0.0, 20.0), (11.0, 20.0), (0.0, 12.0), (16.0, 20.0)];
+        assert_eq!(spans.map(|(start, end)| pauses.between(start, end)), [5.0, 4.0, 2.0, 0.0]);
     }
 
     #[test]

@@ -17,8 +17,8 @@ const STEADY: (f64, f64) = (0.85, 1.3);
 /// is called for makes the next wait for this many more.
 const FAILURES: (f64, f64) = (4.0, 36.0);
 const MORE_FAILURES: f64 = 2.0;
-/// A smaller share of failures than the first can't keep a pace down. One above the second is taken
-/// for a limit's work with no trial.
+/// A smaller share of failures than the first can't keep a pace down, unless they come with pauses.
+/// One above the second is taken for a limit's work with no trial.
 const SUSPECT: (f64, f64) = (0.03, 0.7);
 
 /// A trial is at least this many times as fast as the pace that was refused.
@@ -65,7 +65,7 @@ impl Suspicion {
     }
 
     /// Takes a stretch that ended in overload. Returns the requests that call for a trial, if any.
-    pub(super) fn add(&mut self, stretch: Stretch, goodput: f64) -> Option<Tally> {
+    pub(super) fn add(&mut self, stretch: Stretch, goodput: f64, pause: Seconds) -> Option<Tally> {
         let latest = Tally { requests: stretch.sent, failures: stretch.sent - stretch.accepted };
         // Half a failure is let off, as short stretches are often mostly failures by chance.
         let is_refusing = latest.failures - 0.5 > SUSPECT.1 * latest.requests;
@@ -78,7 +78,9 @@ impl Suspicion {
         if (STEADY.0..STEADY.1).contains(&(goodput / before)) || self.seen.failures < needed {
             return None;
         }
-        let seen = Some(self.seen).filter(|it| it.failures > SUSPECT.0 * it.requests);
+        let is_kept_down = pause > 0.0 && goodput < before;
+        let seen =
+            Some(self.seen).filter(|it| is_kept_down || it.failures > SUSPECT.0 * it.requests);
         self.start_over(goodput);
         self.trials += f64::from(seen.is_some());
         seen
@@ -138,7 +140,7 @@ impl Trial {
         }
         let is_sure = self.evidence_of_limit(requests - failures, failures) <= -SURE_OF_BACKGROUND;
         if is_sure && seconds >= self.shortest {
-            // Pauses or low demand may have kept it from going faster, and then it has shown nothing.
+            // Low demand may have kept it from going faster, and then it has shown nothing.
             let was_faster = sent > MIN_SPEEDUP.sqrt() * self.refused * seconds;
             let seen = self.before + self.answered;
             return Some(if was_faster { Verdict::Background(seen) } else { Verdict::Limit });
@@ -161,7 +163,7 @@ mod tests {
     fn first_trial(sent: f64, goodput: impl Fn(i32) -> f64) -> Option<i32> {
         let mut suspicion = Suspicion::default();
         let stretch = Stretch { sent, accepted: sent - 2.0, seconds: 1.0 };
-        (0..20).find(|&number| suspicion.add(stretch, goodput(number)).is_some())
+        (0..20).find(|&number| suspicion.add(stretch, goodput(number), 0.0).is_some())
     }
 
     #[test]
