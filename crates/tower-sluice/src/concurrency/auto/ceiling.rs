@@ -2,7 +2,7 @@
 
 use super::{
     Seconds,
-    hold::{Bound, Hold},
+    hold::{Bound, Hold, Record},
 };
 use crate::concurrency::Sample;
 
@@ -53,6 +53,11 @@ impl Ceiling {
     /// Whether it is still about where it was set, which was thought to be safe.
     pub(super) fn is_young(&self, now: Seconds) -> bool {
         self.age(now) < 0.7
+    }
+
+    pub(super) fn record(&self, now: Seconds) -> Record {
+        let unserved = self.hold.span * (1.0 - self.age(now).min(1.0));
+        Record { hold: self.hold.span, unserved, successes: self.successes }
     }
 
     pub(super) fn has_expired(&self, now: Seconds) -> bool {
@@ -173,13 +178,14 @@ impl Meter {
 #[cfg(test)]
 mod tests {
     use super::{Bound, Ceiling, Meter, Start};
-    use crate::concurrency::auto::{hold::Account, overload::Moment};
+    use crate::concurrency::auto::{hold::Account, moment::Moment};
 
     #[test]
     fn a_ceiling_keeps_its_age_through_a_pause() {
         let bound = Bound::Pace { rate: 10.0, least_hold: 0.0 };
         let moment = Moment { now: 0.0, next_sequence: 0, duration: 1.0, in_flight: 0, pause: 0.0 };
-        let mut ceiling = Ceiling::new(bound, Account::default().hold(bound, None, &moment), 0.0);
+        let mut ceiling =
+            Ceiling::new(bound, Account::default().hold(bound, Default::default(), &moment), 0.0);
         let hold = ceiling.hold.span;
         ceiling.pause(hold, 100.0);
         let ages = [hold, hold + 50.0, hold + 100.0, 2.0 * hold + 100.0].map(|it| ceiling.age(it));

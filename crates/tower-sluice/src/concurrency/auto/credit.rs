@@ -2,8 +2,8 @@
 //!
 //! A backend that fails most requests looks like a slow rate limit, and brings the pace down just as
 //! far. It differs in that it goes on failing at that pace. It may heal at any moment, so only a pace
-//! that succeeds more often than it is cut earns a long hold.
-//! One that makes up for a pause is earned differently, in `hold.rs`.
+//! that succeeds more often than it is cut earns a long hold. A hold that makes up for a pause is
+//! earned differently, in `hold.rs`.
 
 use super::Seconds;
 

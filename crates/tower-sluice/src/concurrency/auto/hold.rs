@@ -1,6 +1,6 @@
 //! How long a ceiling is held before it rises: long enough to make up for the failures that it cost.
 
-use super::{Seconds, ceiling::Ceiling, credit::Credit, overload::Moment};
+use super::{Seconds, credit::Credit, moment::Moment};
 
 /// A ceiling is held for this many requests for each failure, which bounds the share refused.
 const REQUESTS_PER_FAILURE: f64 = 50.0;
@@ -51,6 +51,15 @@ pub(super) enum Bound {
     Pace { rate: f64, least_hold: Seconds },
 }
 
+/// How a ceiling has fared by the time that it is replaced.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Record {
+    pub(super) hold: Seconds,
+    /// What was left of that.
+    pub(super) unserved: Seconds,
+    pub(super) successes: f64,
+}
+
 /// What the next hold owes, and what it has earned.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Account {
@@ -67,15 +76,13 @@ impl Account {
     }
 
     /// The hold of a ceiling that replaces the `earlier` one.
-    pub(super) fn hold(&self, bound: Bound, earlier: Option<Ceiling>, moment: &Moment) -> Hold {
+    pub(super) fn hold(&self, bound: Bound, earlier: Record, moment: &Moment) -> Hold {
         let (rate, least) = match bound {
             Bound::InFlight { rate, .. } => (rate, 0.0),
             Bound::Pace { rate, least_hold } => (rate, least_hold),
         };
-        let (before, served, successes) = earlier.map_or((0.0, 0.0, 0.0), |it| {
-            (it.hold.span, it.age(moment.now).min(1.0), it.successes)
-        });
-        let owed = REQUESTS_PER_FAILURE * self.unpaid / rate + before * (1.0 - served);
+        let Record { hold: before, unserved, successes } = earlier;
+        let owed = REQUESTS_PER_FAILURE * self.unpaid / rate + unserved;
         let least = least.max(KEPT * before).min(LONGEST);
         let shortest = SHORTEST_IN_DURATIONS * moment.duration;
         let longest = match (self.credit.requests(), bound) {
@@ -95,16 +102,15 @@ impl Account {
 
 #[cfg(test)]
 mod tests {
-    use super::{Account, Bound, Ceiling, Hold, Moment};
+    use super::{Account, Bound, Moment, Record};
 
     /// The hold after a refusal with `pause`, under a pace of 10 a second that had `successes`,
     /// and was held for `span`.
     fn after(pause: f64, successes: f64, span: f64) -> f64 {
         let bound = Bound::Pace { rate: 10.0, least_hold: 0.0 };
-        let mut earlier = Ceiling::new(bound, Hold { span, longest: span }, 0.0);
-        earlier.successes = successes;
+        let earlier = Record { hold: span, unserved: 0.0, successes };
         let moment = Moment { now: 1.0, next_sequence: 0, duration: 0.01, in_flight: 0, pause };
-        Account::default().hold(bound, Some(earlier), &moment).span
+        Account::default().hold(bound, earlier, &moment).span
     }
 
     #[test]

@@ -14,6 +14,7 @@ mod failures;
 mod geometric_mean;
 mod hold;
 mod inflation;
+mod moment;
 mod overload;
 mod pauses;
 mod reading;
@@ -27,7 +28,8 @@ use std::{mem, time::Duration};
 
 use self::{
     capacity::Capacity,
-    overload::{Moment, Overload},
+    moment::Moment,
+    overload::Overload,
     reading::Reading,
     rounds::{Effort, Rounds},
     sampling::Sampling,

@@ -11,6 +11,7 @@ use super::{
     ceiling::{Ceiling, LONGEST_WINDOW, Meter, Start, Stretch},
     failures::{Failures, Run, Wariness},
     hold::{Account, Bound},
+    moment::Moment,
     pauses::{self, Pauses},
     trial::{Suspicion, Tally, Trial, Verdict},
 };
@@ -30,18 +31,6 @@ const RECENT_SUCCESSES: f64 = 8.0;
 
 /// A failure that took this long is a timeout, and no rate limiter's refusal.
 const TIMEOUT: Seconds = 0.25;
-
-/// The state of the limiter at an event.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Moment {
-    pub(super) now: Seconds,
-    pub(super) next_sequence: u64,
-    /// The mean time for which a success has its slot.
-    pub(super) duration: Seconds,
-    pub(super) in_flight: usize,
-    /// The pause that a refusal has asked for, or zero.
-    pub(super) pause: Seconds,
-}
 
 #[derive(Clone, Debug, Default)]
 pub(super) struct Overload {
@@ -359,7 +348,8 @@ impl Overload {
     }
 
     fn set_ceiling(&mut self, bound: Bound, moment: &Moment) {
-        let hold = self.account.hold(bound, self.ceiling, moment);
+        let earlier = self.ceiling.map(|it| it.record(moment.now)).unwrap_or_default();
+        let hold = self.account.hold(bound, earlier, moment);
         self.ceiling = Some(Ceiling::new(bound, hold, self.pauses.next_start(moment.now)));
     }
 }
