@@ -2,7 +2,7 @@
 
 use super::{
     Seconds,
-    hold::{Bound, Hold, Record},
+    hold::{Bound, HoldTime, Record},
 };
 use crate::concurrency::Sample;
 
@@ -32,11 +32,11 @@ pub(super) struct Ceiling {
     since: Seconds,
     span_at_pause: Seconds,
     pub(super) successes: f64,
-    pub(super) hold: Hold,
+    pub(super) hold: HoldTime,
 }
 
 impl Ceiling {
-    pub(super) fn new(bound: Bound, hold: Hold, since: Seconds) -> Self {
+    pub(super) fn new(bound: Bound, hold: HoldTime, since: Seconds) -> Self {
         let (in_flight, rate) = match bound {
             Bound::InFlight { most, rate } => (Some(most), rate),
             Bound::Pace { rate, .. } => (None, rate),

@@ -22,14 +22,14 @@ const LONGEST_FOR_PAUSE: Seconds = 300.0;
 /// before it served. So a backend that keeps failing gets short ones.
 const GROWTH: f64 = 3.0;
 
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Hold {
+#[derive(Clone, Copy, Debug)]
+pub(super) struct HoldTime {
     pub(super) span: Seconds,
     /// Failures that come back late may prolong it up to this.
     longest: Seconds,
 }
 
-impl Hold {
+impl HoldTime {
     /// Makes up for one more failure, at `rate`.
     pub(super) fn prolong(&mut self, rate: f64) {
         self.span = (self.span + REQUESTS_PER_FAILURE / rate).min(self.longest);
@@ -76,7 +76,7 @@ impl Account {
     }
 
     /// The hold of a ceiling that replaces the `earlier` one.
-    pub(super) fn hold(&self, bound: Bound, earlier: Record, moment: &Moment) -> Hold {
+    pub(super) fn hold(&self, bound: Bound, earlier: Record, moment: &Moment) -> HoldTime {
         let (rate, least) = match bound {
             Bound::InFlight { rate, .. } => (rate, 0.0),
             Bound::Pace { rate, least_hold } => (rate, least_hold),
@@ -96,7 +96,7 @@ impl Account {
             .min(LONGEST_FOR_PAUSE)
             .min((GROWTH * successes / rate).max(KEPT * before));
         let span = owed.max(least).max(shortest).min(longest).max(for_pause);
-        Hold { span, longest: longest.max(span) }
+        HoldTime { span, longest: longest.max(span) }
     }
 }
 
