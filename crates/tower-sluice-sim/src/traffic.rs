@@ -192,8 +192,11 @@ impl Callers {
         }
         response.map(move |result| {
             tally.open.set(tally.open.get() - 1);
-            if let Some(calls) = &tally.calls {
-                calls.borrow_mut()[number as usize].ending = match result {
+            // At the run's last instant, the calls may have been collected already.
+            if let Some(calls) = &tally.calls
+                && let Some(call) = calls.borrow_mut().get_mut(number as usize)
+            {
+                call.ending = match result {
                     Ok(()) => Ending::Served((engine::now() - made_at).as_secs_f32()),
                     Err(_) => Ending::Failed,
                 };

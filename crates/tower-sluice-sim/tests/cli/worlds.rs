@@ -79,3 +79,13 @@ fn the_expert_stops_where_a_tenth_more_gives_under_three_percent() {
     let batching = expert("workers = 200\nbatching = { step = '20ms', per_request = '1ms' }");
     assert!((37..=47).contains(&batching), "{batching}");
 }
+
+#[test]
+fn a_call_may_end_at_the_last_instant_of_a_run() {
+    let figure = figures(
+        "duration = '2s'\n[backend]\nworkers = 1\nlatency = '10s'\n\
+         [traffic]\npattern = 'poisson'\nrate = '1/h'\nfan_out = { every = '1s', size = 5 }\n\
+         [limit]\nalgorithm = 'fixed'\nmax = 1\nqueue = { capacity = 10, max_wait = '1s' }",
+    );
+    assert_eq!(figure("goodput"), 0.0);
+}
