@@ -1,6 +1,6 @@
 //! The default controller against its targets.
 
-use crate::{by_seed, figures, json, stdout, with_file};
+use crate::{by_seed, figures, json, misses, stdout, with_file};
 
 /// A start against streams whose lengths vary, and whose first data comes after a twentieth.
 fn streaming_backend(when_busy: &str, latency: &str, duration: &str) -> String {
@@ -136,4 +136,17 @@ fn a_crowd_does_not_settle_on_the_queue_that_its_start_has_made() {
                     [backend]\nworkers = 24\nlatency = '50ms'\ndistribution = 'exponential'";
     let mean = by_seed("latency", scenario.into(), 0..12).iter().sum::<f64>() / 12.0;
     assert!(mean <= 1.5, "{mean}");
+}
+
+/// With these seeds, a few slow requests come in the lull after the first fan-out.
+#[test]
+fn a_lull_between_fan_outs_does_not_end_the_doubling() {
+    for (latency, sigma, seed) in [("100ms", 1.0, 3_896), ("20ms", 0.6, 4_557)] {
+        let scenario = format!(
+            "duration = '12m'\ntargets = [{{ measure = 'p99_vs_unlimited', from = '4m', at_most = 1.25 }}]\n\
+             [limit]\n[traffic]\npattern = 'poisson'\nrate = '6/m'\nfan_out = {{ every = '60s', size = 25 }}\n\
+             [backend]\nwhen_busy = 'ignore'\nlatency = '{latency}'\nsigma = {sigma:?}"
+        );
+        assert_eq!(misses(scenario, seed..seed + 1), 0, "{latency}");
+    }
 }

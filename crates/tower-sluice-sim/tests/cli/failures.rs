@@ -1,13 +1,6 @@
 //! The default controller against backends that refuse or fail.
 
-use std::ops::Range;
-
-use crate::{by_seed, figures, reports};
-
-/// How many of the seeds miss the scenario's first target.
-fn misses(scenario: String, seeds: Range<u32>) -> usize {
-    reports(scenario, seeds).iter().filter(|it| it["targets"][0]["met"] != true).count()
-}
+use crate::{by_seed, figures, misses};
 
 /// The first minute against a backend that fails the share `errors` at any load.
 fn failing_backend(errors: &str) -> String {
@@ -182,4 +175,24 @@ fn a_slow_limit_with_a_large_burst_is_not_flooded() {
          [backend]\nlatency = '50ms'\nsigma = 0.4\nrate_limit = { rate = '1/10s', burst = 100 }",
     );
     assert!(figure("refused") <= 0.12, "{}", figure("refused"));
+}
+
+/// Answers to earlier requests go on coming for far longer than the rest of the window lasts.
+#[test]
+fn a_rate_limit_on_slow_requests_is_used_without_waiting_for_those_in_flight() {
+    let scenario = "duration = '600s'\ntargets = [{ measure = 'goodput', from = '200s', at_least = 0.75 }]\n\
+                    [limit]\n[traffic]\ncallers = 500\n\
+                    [backend]\nwhen_busy = 'ignore'\nlatency = '5s'\nsigma = 0.6\nrefusal_time = 0.01\n\
+                    rate_limit = { rate = '10/s', window = '10s' }";
+    assert_eq!(misses(scenario.into(), 0..20), 0);
+}
+
+#[test]
+fn errors_at_any_load_seldom_build_a_backlog_of_arrivals() {
+    let scenario = "duration = '300s'\ntargets = [{ measure = 'p99_vs_unlimited', from = '60s', at_most = 1.25 }]\n\
+                    [limit]\n[traffic]\npattern = 'poisson'\nrate = '30/s'\n\
+                    [backend]\nworkers = 40\nlatency = '500ms'\nsigma = 0.3\nerrors = '15%'";
+    // A start whose first failures come close together is still slowed for a while.
+    let slowed = misses(scenario.into(), 0..60);
+    assert!(slowed <= 3, "{slowed} of 60");
 }

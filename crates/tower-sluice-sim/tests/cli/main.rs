@@ -4,6 +4,7 @@ mod classes;
 mod controller;
 mod failures;
 mod pauses;
+mod timeouts;
 mod traces;
 mod worlds;
 
@@ -54,6 +55,11 @@ fn reports(scenario: String, seeds: Range<u32>) -> Vec<Value> {
 /// The `figure` of each of those.
 fn by_seed(figure: &str, scenario: String, seeds: Range<u32>) -> Vec<f64> {
     reports(scenario, seeds).iter().map(|it| it["figures"][figure].as_f64().unwrap()).collect()
+}
+
+/// How many of the seeds miss the scenario's first target.
+fn misses(scenario: String, seeds: Range<u32>) -> usize {
+    reports(scenario, seeds).iter().filter(|it| it["targets"][0]["met"] != true).count()
 }
 
 #[test]

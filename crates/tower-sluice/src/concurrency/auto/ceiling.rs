@@ -173,6 +173,19 @@ impl Meter {
     pub(super) fn rate(&self) -> f64 {
         self.accepted / self.seconds.max(1e-6)
     }
+
+    /// The rate to try after a `silence`, into which a ceiling at the rate `tried` has run.
+    ///
+    /// While the backend was not refusing, it may have had more to give than we asked for. If that
+    /// was most of the time, the measure is only a lower bound, and would creep up over many holds.
+    pub(super) fn rate_after(&self, silence: Seconds, tried: f64) -> f64 {
+        let measured = self.rate();
+        if silence < self.seconds / 2.0 {
+            (measured * tried).sqrt().max(measured)
+        } else {
+            measured
+        }
+    }
 }
 
 #[cfg(test)]
@@ -183,7 +196,7 @@ mod tests {
     #[test]
     fn a_ceiling_keeps_its_age_through_a_pause() {
         let bound = Bound::Pace { rate: 10.0, least_hold: 0.0 };
-        let moment = Moment { now: 0.0, next_sequence: 0, duration: 1.0, in_flight: 0, pause: 0.0 };
+        let moment = Moment { duration: 1.0, ..Moment::default() };
         let mut ceiling =
             Ceiling::new(bound, Account::default().hold(bound, Default::default(), &moment), 0.0);
         let hold = ceiling.hold.span;
@@ -209,6 +222,16 @@ mod tests {
         fail(&mut meter, 3_002..=3_100);
         meter.end_stretch(request(3_100));
         assert!((280.0..300.0).contains(&meter.rate()));
+    }
+
+    #[test]
+    fn the_rate_to_try_is_above_the_measure_only_if_the_silence_was_short() {
+        let mut meter = Meter::starting_at(request(1_000));
+        fail(&mut meter, 1_101..=2_000);
+        meter.end_stretch(request(2_000));
+        let rates = [(0.1, 400.0), (0.9, 400.0), (0.1, 25.0)];
+        let rates = rates.map(|(silence, tried)| meter.rate_after(silence, tried));
+        assert_eq!(rates, [200.0, 100.0, 100.0]);
     }
 
     #[test]

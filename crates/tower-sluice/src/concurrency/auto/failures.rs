@@ -4,9 +4,9 @@ use std::mem;
 
 use super::trial::Tally;
 
-/// Up to this share of failures is taken for background when it is seen. More has to be shown not
-/// to depend on load.
-const USUAL_BACKGROUND: f64 = 0.06;
+/// After overload, only this share of failures is taken for background when it is seen. More has to
+/// be shown not to depend on load.
+pub(super) const USUAL_BACKGROUND: f64 = 0.06;
 /// A backend that fails more than this has some other trouble.
 const MAX_BACKGROUND: f64 = 0.5;
 /// A share that was shown so counts for this many requests, at least and at most.
@@ -22,6 +22,8 @@ const TOLERATED: (f64, f64) = (0.03, 0.65);
 const WARY_MARGIN: f64 = 0.05;
 /// The most excess failures that chance is allowed, while the tolerance is within its bounds.
 const MAX_EXCESS: f64 = 8.0;
+/// A false alarm builds a backlog, so a first alarm needs more: twice that, if a quarter fails.
+const RUN_GROWTH: f64 = 4.0;
 
 /// How readily failures are taken for overload.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,17 +73,23 @@ impl Failures {
         *self = Self { requests, background: share * requests, proven: share, ..Self::default() };
     }
 
+    /// The share that has failed with no alarm.
+    fn seen(&self) -> f64 {
+        (self.background / (self.requests + 20.0)).min(MAX_BACKGROUND)
+    }
+
+    /// As much of that as is believed once there has been overload.
     fn share(&self) -> f64 {
-        (self.background / (self.requests + 20.0)).min(self.proven.max(USUAL_BACKGROUND))
+        self.seen().min(self.proven.max(USUAL_BACKGROUND))
     }
 
     fn tolerated_share(&self, wariness: Wariness) -> f64 {
-        let share = (TOLERANCE * self.share()).clamp(TOLERATED.0, TOLERATED.1);
+        let tolerated = |share: f64| (TOLERANCE * share).clamp(TOLERATED.0, TOLERATED.1);
         if wariness != Wariness::Relaxed {
-            return share.min(self.share() + WARY_MARGIN);
+            return tolerated(self.share()).min(self.share() + WARY_MARGIN);
         }
         // The first requests can't tell the background yet.
-        share.max(USUAL_BACKGROUND).max(6.0 / (self.requests + 30.0))
+        tolerated(self.seen()).max(USUAL_BACKGROUND).max(6.0 / (self.requests + 30.0))
     }
 
     pub(super) fn on_success(&mut self, wariness: Wariness) {
@@ -119,13 +127,13 @@ impl Failures {
         // Once the tolerance can rise no further, more background makes for longer runs by chance.
         let most = MAX_EXCESS * (TOLERANCE * self.share() / TOLERATED.1).max(1.0).powi(2);
         let allowed = match wariness {
-            Wariness::Relaxed => most,
-            Wariness::Wary => 2.0 + by_chance,
-            Wariness::Frugal => 1.0 + by_chance,
+            Wariness::Relaxed => most.max(MAX_EXCESS * (1.0 + RUN_GROWTH * self.seen())),
+            Wariness::Wary => most.min(2.0 + by_chance),
+            Wariness::Frugal => most.min(1.0 + by_chance),
             Wariness::Certain => 0.0,
         };
         // A backend that has hardly answered yet gets less benefit of the doubt.
-        if self.excess.round() < allowed.min(most).min(3.0 + self.requests / 4.0).round() {
+        if self.excess.round() < allowed.min(3.0 + self.requests / 4.0).round() {
             return None;
         }
         self.excess = 0.0;

@@ -109,7 +109,7 @@ mod tests {
     fn after(pause: f64, successes: f64, span: f64) -> f64 {
         let bound = Bound::Pace { rate: 10.0, least_hold: 0.0 };
         let earlier = Record { hold: span, unserved: 0.0, successes };
-        let moment = Moment { now: 1.0, next_sequence: 0, duration: 0.01, in_flight: 0, pause };
+        let moment = Moment { now: 1.0, duration: 0.01, pause, ..Moment::default() };
         Account::default().hold(bound, earlier, &moment).span
     }
 

@@ -20,6 +20,7 @@ mod pauses;
 mod reading;
 mod rounds;
 mod sampling;
+mod stale;
 mod stall;
 mod trial;
 mod wave;
@@ -40,6 +41,9 @@ use crate::{InvalidSetting, Outcome, clock::seconds, error::require};
 
 /// A time or a span. Those here are statistics: they are squared, divided and averaged.
 type Seconds = f64;
+
+/// A quicker failure is never taken for a timeout, since jitter can delay a refusal that much.
+const SHORTEST_TIMEOUT: Seconds = 0.05;
 
 /// The default algorithm: it finds a backend's capacity with no tuning.
 ///
@@ -112,6 +116,7 @@ impl Algorithm for Auto {
         self.on_answer(sample, time, control);
         self.had_waiters = control.waiting() > 0;
         let moment = self.moment(sample, control);
+        self.overload.on_finish(sample, &moment);
         let has_failed = match sample.outcome {
             Some(Outcome::Success) if sample.first_data.is_none() => {
                 self.overload.on_success(sample, &moment);
@@ -198,6 +203,9 @@ impl Auto {
             duration: self.rounds.duration(),
             in_flight: control.in_flight(),
             pause: pause.as_secs_f64(),
+            is_timeout: sample.rtt.as_secs_f64()
+                > SHORTEST_TIMEOUT.max(2.0 * self.rounds.duration()),
+            is_behind: self.capacity.backlog.is_piling_up(),
         }
     }
 

@@ -3,7 +3,7 @@
 use super::Seconds;
 
 /// The state of the limiter at an event.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Moment {
     pub(super) now: Seconds,
     pub(super) next_sequence: u64,
@@ -12,4 +12,8 @@ pub(super) struct Moment {
     pub(super) in_flight: usize,
     /// The pause that a refusal has asked for, or zero.
     pub(super) pause: Seconds,
+    /// Whether the request took too long to be a rate limiter's refusal.
+    pub(super) is_timeout: bool,
+    /// Whether arrivals have built a backlog.
+    pub(super) is_behind: bool,
 }

@@ -13,6 +13,7 @@ use super::{
     hold::{Account, Bound},
     moment::Moment,
     pauses::{self, Pauses},
+    stale::Stale,
     trial::{Suspicion, Tally, Trial, Verdict},
 };
 use crate::concurrency::{Evidence, Reason, Sample};
@@ -29,12 +30,10 @@ const SPARSE: Seconds = 0.5;
 /// The mean number in flight at a success is of about this many successes.
 const RECENT_SUCCESSES: f64 = 8.0;
 
-/// A failure that took this long is a timeout, and no rate limiter's refusal.
-const TIMEOUT: Seconds = 0.25;
-
 #[derive(Clone, Debug, Default)]
 pub(super) struct Overload {
     failures: Failures,
+    stale: Stale,
     ceiling: Option<Ceiling>,
     backoff: Option<Backoff>,
     meter: Option<Meter>,
@@ -68,7 +67,7 @@ impl Overload {
 
     pub(super) fn limit(&self, now: Seconds) -> usize {
         let ceiling = self.ceiling.and_then(|it| it.limit(now)).unwrap_or(usize::MAX);
-        self.backoff.map_or(ceiling, |it| it.limit.min(ceiling))
+        self.backoff.map_or(ceiling, |it| it.limit().min(ceiling))
     }
 
     pub(super) fn spacing(&self, now: Seconds) -> Seconds {
@@ -87,12 +86,13 @@ impl Overload {
     }
 
     pub(super) fn make_room(&mut self, room: usize) {
-        let in_ceiling = self.ceiling.as_mut().and_then(|it| it.in_flight.as_mut());
-        for limit in
-            [in_ceiling, self.backoff.as_mut().map(|it| &mut it.limit)].into_iter().flatten()
-        {
-            *limit = room.max(*limit);
-        }
+        self.ceiling.iter_mut().for_each(|it| it.in_flight = it.in_flight.map(|cap| cap.max(room)));
+        self.backoff.iter_mut().for_each(|backoff| backoff.make_room(room));
+    }
+
+    /// Takes the end of any request, before its outcome.
+    pub(super) fn on_finish(&mut self, sample: &Sample, moment: &Moment) {
+        self.backoff.iter_mut().for_each(|backoff| backoff.on_finish(sample.sequence, moment));
     }
 
     pub(super) fn on_pause(&mut self, now: Seconds, pause: Seconds) {
@@ -118,6 +118,7 @@ impl Overload {
     }
 
     pub(super) fn on_success(&mut self, sample: &Sample, moment: &Moment) {
+        self.stale.on_success(sample.started_at.as_secs_f64());
         if self.trial.is_none() {
             self.account.credit.on_served();
         }
@@ -134,7 +135,7 @@ impl Overload {
         self.meter.iter_mut().for_each(|meter| meter.has_success = true);
         self.ceiling.iter_mut().for_each(|ceiling| ceiling.successes += 1.0);
         self.backoff.iter_mut().for_each(|backoff| backoff.on_success(moment.duration));
-        self.backoff.take_if(|it| it.limit > 4 * (moment.in_flight + 2));
+        self.backoff.take_if(|it| it.is_over(moment));
     }
 
     /// Returns whether it took the failure for overload.
@@ -159,7 +160,11 @@ impl Overload {
         let Some(run) = self.failures.on_failure(others, is_above_served, judged) else {
             return false;
         };
-        (self.cut_at, self.was_cancellation) = (moment.next_sequence, sample.outcome.is_none());
+        self.cut_at = moment.next_sequence;
+        if moment.pause == 0.0 && self.stale.excuses(request.time, moment.now, moment.duration) {
+            return false;
+        }
+        self.was_cancellation = sample.outcome.is_none();
         self.account.credit.on_overload(run.failures, moment.pause);
         if wariness != Wariness::Certain {
             self.account.unpaid = run.failures;
@@ -176,7 +181,7 @@ impl Overload {
         let (stretch, measured) = (meter.end_stretch(request), meter.rate());
         // One success does not end a long silence, if the very next request fails.
         if stretch.accepted <= stretch.sent / 10.0 || self.backoff.is_some_and(|it| it.is_deep()) {
-            self.back_off(time - stretch.seconds, sample, moment);
+            self.back_off(time - stretch.seconds, moment);
         } else {
             self.backoff = None;
             self.lower_ceiling(run, stretch, measured, time, moment);
@@ -248,9 +253,10 @@ impl Overload {
         }
         // Concurrency can be to blame only if the failures came with more in flight than the latest
         // successes did. A rate limiter refuses some requests and accepts others at the same number.
-        // The others may include a few that are being refused too.
+        // The others may include a few that are being refused too. A timeout is never its doing.
         let others = run.others_in_flight;
-        let is_crowded = others > 0 && self.served_in_flight <= 1.03 * others as f64 + 0.5;
+        let is_above_served = self.served_in_flight <= 1.03 * others as f64 + 0.5;
+        let is_crowded = others > 0 && (is_above_served || moment.is_timeout);
         // Failures that begin just above a cap that has held show a fixed number of workers.
         let proven = self.proven_cap.filter(|&cap| (cap..=cap + cap / 32).contains(&others));
         if is_crowded && (proven.is_some() || !(has_cap_failed || has_cut_failed)) {
@@ -262,7 +268,7 @@ impl Overload {
             // Goodput then goes with the pauses, and a trial would be as paused as the pace is.
             self.suspicion.start_over(measured);
         } else if let (Some(seen), Some(refused)) =
-            (self.suspicion.add(stretch, measured, moment.pause), self.rate(time))
+            (self.suspicion.add(stretch, measured, moment), self.rate(time))
         {
             // A failure may be a timeout, and a window refuses nothing until it is used up.
             // Pauses hide the silences that show its length, so twice the pause stands in for that.
@@ -290,21 +296,21 @@ impl Overload {
     }
 
     /// Next to nothing has succeeded `since` then.
-    fn back_off(&mut self, since: Seconds, sample: &Sample, moment: &Moment) {
+    fn back_off(&mut self, since: Seconds, moment: &Moment) {
         let since = self.silent_since().unwrap_or(since);
         let silence = (moment.now - since).max(0.0);
-        let is_timeout = sample.rtt.as_secs_f64() > TIMEOUT.max(2.0 * moment.duration);
         // Where successes are many, an early try costs little, and a late one can miss a whole window.
         let is_busy = self.meter.is_some_and(|it| it.rate() * LONGEST_GAP.0 > 1.0);
         let expected = if is_busy { silence } else { silence.max(self.last_silence) };
-        let expected = if is_timeout { 0.0 } else { expected };
+        let expected = if moment.is_timeout { 0.0 } else { expected };
         let spacing = self.spacing(moment.now);
-        self.backoff = Some(self.backoff.unwrap_or_default().step(since, spacing, expected));
+        self.backoff =
+            Some(self.backoff.unwrap_or_default().step(since, spacing, expected, moment));
         self.evidence = Some(Evidence::NoSuccess { span: Duration::from_secs_f64(silence) });
     }
 
-    /// A silence after successes after refusals is a rate limiter's empty spell. Any other is an
-    /// outage, which says nothing of the rate.
+    /// A silence of refusals, after successes after failures, is a rate limiter's empty spell. Any
+    /// other is an outage, which says nothing of the rate.
     fn end_silence(&mut self, since: Seconds, sample: &Sample, moment: &Moment) {
         // The backend may have been ready all through the last gap, so a short one doesn't count
         // against its rate. A long one does, as the next refusal would cost a large share.
@@ -316,20 +322,24 @@ impl Overload {
         let silence = moment.now - since;
         self.last_silence = silence;
         self.account.credit.on_silence_end();
-        let Some(meter) =
-            self.meter.as_mut().filter(|it| it.has_success && silence < it.longest_spell())
+        let was_refused = self.backoff.is_some_and(|it| !it.is_for_timeouts);
+        let Some(meter) = self
+            .meter
+            .as_mut()
+            .filter(|it| was_refused && it.has_success && silence < it.longest_spell())
         else {
             (self.meter, self.ceiling) = (Some(Meter::starting_at(last_failure)), None);
             return;
         };
         let (stretch, measured) = (meter.end_stretch(last_failure), meter.rate());
+        let estimate = self.ceiling.map_or(measured, |it| meter.rate_after(silence, it.rate));
         self.evidence = Some(Evidence::RateLimited { per_second: measured });
         if self.backoff.take().is_some_and(|it| it.is_beyond_chance()) {
             self.suspicion.start_over(measured);
             self.longest_window = self.longest_window.max(silence);
         }
         // The pace must last through a whole window to be of use.
-        self.pace(measured, since, 2.0 * silence.max(stretch.seconds), moment);
+        self.pace(estimate, since, 2.0 * silence.max(stretch.seconds), moment);
     }
 
     fn cap(&mut self, in_flight: usize, moment: &Moment) {

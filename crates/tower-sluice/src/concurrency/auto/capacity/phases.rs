@@ -68,7 +68,9 @@ impl Capacity {
         let is_behind = self.backlog.is_piling_up() && self.lateness(&reading) == 0.0;
         let worthwhile = BACKLOG_SLOPE * base.growth_to(&reading).max(0.5);
         let bar = if is_behind { worthwhile } else { SLOWER };
-        let is_full = reading.is_held() || (self.is_starting() && !is_behind && reading.is_level());
+        // In a lull, one slow request among a few would otherwise pass for a queue.
+        let is_level = reading.is_level() && reading.in_flight >= base.in_flight;
+        let is_full = reading.is_held() || (self.is_starting() && !is_behind && is_level);
         let is_typically_slower =
             rise.value > SLOWER && base.geometric_rtt.is_surely_below(&reading.geometric_rtt);
         let is_slower = (is_sound && base.is_surely_faster(&reading, bar))

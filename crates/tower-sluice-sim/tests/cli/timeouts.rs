@@ -1,0 +1,23 @@
+//! The default controller against backends whose requests time out.
+
+use crate::misses;
+
+/// Its timeouts come 26 s after it has recovered.
+#[test]
+fn a_backend_that_hung_for_a_moment_is_not_held_back_afterwards() {
+    let scenario = "duration = '360s'\ntargets = [{ measure = 'p99_vs_unlimited', from = '160s', at_most = 1.25 }]\n\
+                    [limit]\n[traffic]\npattern = 'poisson'\nrate = '5/s'\ntimeout = '30s'\n\
+                    [backend]\nworkers = 20\nlatency = '2s'\nsigma = 0.3\n\
+                    changes = [{ at = '100s', hangs = true }, { at = '104s', hangs = false }]";
+    assert_eq!(misses(scenario.into(), 0..20), 0);
+}
+
+/// The backlog then causes timeouts of its own, while the rate so far is only that of the ramp.
+#[test]
+fn a_long_hang_is_not_taken_for_a_rate_limit() {
+    let scenario = "duration = '80s'\ntargets = [{ measure = 'goodput', from = '55s', at_least = 0.75 }]\n\
+                    [limit]\n[traffic]\npattern = 'poisson'\nrate = '250/s'\ntimeout = '300ms'\n\
+                    [backend]\nworkers = 12\nlatency = '40ms'\nsigma = 0.3\n\
+                    changes = [{ at = '10s', hangs = true }, { at = '45s', hangs = false }]";
+    assert_eq!(misses(scenario.into(), 0..20), 0);
+}
