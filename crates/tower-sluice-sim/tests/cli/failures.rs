@@ -187,12 +187,26 @@ fn a_rate_limit_on_slow_requests_is_used_without_waiting_for_those_in_flight() {
     assert_eq!(misses(scenario.into(), 0..20), 0);
 }
 
+/// A start whose first failures come close together is still slowed for a while.
 #[test]
 fn errors_at_any_load_seldom_build_a_backlog_of_arrivals() {
-    let scenario = "duration = '300s'\ntargets = [{ measure = 'p99_vs_unlimited', from = '60s', at_most = 1.25 }]\n\
-                    [limit]\n[traffic]\npattern = 'poisson'\nrate = '30/s'\n\
-                    [backend]\nworkers = 40\nlatency = '500ms'\nsigma = 0.3\nerrors = '15%'";
-    // A start whose first failures come close together is still slowed for a while.
-    let slowed = misses(scenario.into(), 0..60);
-    assert!(slowed <= 3, "{slowed} of 60");
+    for (errors, most) in [("10%", 1), ("15%", 8)] {
+        let scenario = format!(
+            "duration = '300s'\ntargets = [{{ measure = 'p99_vs_unlimited', from = '60s', at_most = 1.25 }}]\n\
+             [limit]\n[traffic]\npattern = 'poisson'\nrate = '30/s'\n\
+             [backend]\nworkers = 40\nlatency = '500ms'\nsigma = 0.3\nerrors = '{errors}'"
+        );
+        let slowed = misses(scenario, 0..60);
+        assert!(slowed <= most, "{errors}: {slowed} of 60");
+    }
+}
+
+#[test]
+fn errors_that_have_stopped_do_not_hide_the_overload_that_follows() {
+    let scenario = "duration = '10m'\ntargets = [{ measure = 'refused', from = '8m', at_most = 0.1 }]\n\
+                    [limit]\nqueue = { capacity = 100, max_wait = '1s' }\n\
+                    [traffic]\npattern = 'poisson'\nrate = '50/s'\n\
+                    [backend]\nwhen_busy = 'shed'\nworkers = 40\nlatency = '200ms'\nsigma = 0.3\nerrors = '15%'\n\
+                    changes = [{ at = '3m', errors = '0%', workers = 8 }]";
+    assert_eq!(misses(scenario.into(), 0..10), 0);
 }

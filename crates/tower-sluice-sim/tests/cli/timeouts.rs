@@ -21,3 +21,13 @@ fn a_long_hang_is_not_taken_for_a_rate_limit() {
                     changes = [{ at = '10s', hangs = true }, { at = '45s', hangs = false }]";
     assert_eq!(misses(scenario.into(), 0..20), 0);
 }
+
+/// The hits keep the mean time far below that of a refusal.
+#[test]
+fn slow_refusals_behind_a_cache_are_still_taken_for_a_rate_limit() {
+    let scenario = "duration = '10m'\ntargets = [{ measure = 'refused', from = '100s', at_most = 0.1 }]\n\
+                    [limit]\n[traffic]\ncallers = 100\n\
+                    [backend]\nwhen_busy = 'ignore'\nlatency = '2s'\nsigma = 0.3\n\
+                    cache = { hits = 0.97, latency = '1ms' }\nrate_limit = { rate = '5/s', window = '10s' }";
+    assert_eq!(misses(scenario.into(), 0..10), 0);
+}

@@ -24,7 +24,8 @@ pub(super) struct Backoff {
     pub(super) silent_since: Option<Seconds>,
     /// How many times it has backed off in this silence.
     steps: u32,
-    pub(super) is_for_timeouts: bool,
+    /// Whether the latest failure was far slower than a request usually is.
+    was_slow: bool,
 }
 
 impl Backoff {
@@ -46,7 +47,7 @@ impl Backoff {
             gap,
             silent_since: Some(since),
             steps: self.steps.saturating_add(1),
-            is_for_timeouts: moment.is_timeout,
+            was_slow: moment.is_slow,
         }
     }
 
@@ -86,6 +87,11 @@ impl Backoff {
 
     pub(super) fn is_beyond_chance(&self) -> bool {
         self.steps >= SURE_STEPS
+    }
+
+    /// Whether the silence looks like a backend that hangs.
+    pub(super) fn is_for_timeouts(&self) -> bool {
+        self.was_slow && self.is_beyond_chance()
     }
 }
 

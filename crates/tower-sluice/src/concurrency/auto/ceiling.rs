@@ -21,6 +21,8 @@ const LONGEST_SPARSE_WINDOW: Seconds = 40.0;
 
 /// The meter keeps at least this many successes in its estimate, which is good to one of them.
 const MIN_SUCCESSES: f64 = 8.0;
+/// A ceiling's rate counts for at most this many times the measure. That of a cap is only computed.
+const MOST_TRIED: f64 = 3.0;
 
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Ceiling {
@@ -181,7 +183,7 @@ impl Meter {
     pub(super) fn rate_after(&self, silence: Seconds, tried: f64) -> f64 {
         let measured = self.rate();
         if silence < self.seconds / 2.0 {
-            (measured * tried).sqrt().max(measured)
+            (measured * tried.min(MOST_TRIED * measured)).sqrt().max(measured)
         } else {
             measured
         }
@@ -229,9 +231,9 @@ mod tests {
         let mut meter = Meter::starting_at(request(1_000));
         fail(&mut meter, 1_101..=2_000);
         meter.end_stretch(request(2_000));
-        let rates = [(0.1, 400.0), (0.9, 400.0), (0.1, 25.0)];
+        let rates = [(0.1, 225.0), (0.9, 225.0), (0.1, 25.0), (0.1, 1e6)];
         let rates = rates.map(|(silence, tried)| meter.rate_after(silence, tried));
-        assert_eq!(rates, [200.0, 100.0, 100.0]);
+        assert_eq!(rates.map(f64::round), [150.0, 100.0, 100.0, 173.0]);
     }
 
     #[test]

@@ -4,9 +4,12 @@ use std::mem;
 
 use super::trial::Tally;
 
-/// After overload, only this share of failures is taken for background when it is seen. More has to
-/// be shown not to depend on load.
+/// Up to this share of failures is taken for background when it is seen. More has to be shown not
+/// to depend on load.
 pub(super) const USUAL_BACKGROUND: f64 = 0.06;
+/// A false alarm builds a backlog, so up to this share is believed while nothing speaks for overload.
+/// With no bound, overload that raised no alarm would be learnt, and raise the bar further.
+const RELAXED_BACKGROUND: f64 = 0.09;
 /// A backend that fails more than this has some other trouble.
 const MAX_BACKGROUND: f64 = 0.5;
 /// A share that was shown so counts for this many requests, at least and at most.
@@ -22,7 +25,7 @@ const TOLERATED: (f64, f64) = (0.03, 0.65);
 const WARY_MARGIN: f64 = 0.05;
 /// The most excess failures that chance is allowed, while the tolerance is within its bounds.
 const MAX_EXCESS: f64 = 8.0;
-/// A false alarm builds a backlog, so a first alarm needs more: twice that, if a quarter fails.
+/// A first alarm needs more than `MAX_EXCESS`: this many percent for each percent of background.
 const RUN_GROWTH: f64 = 4.0;
 
 /// How readily failures are taken for overload.
@@ -75,12 +78,15 @@ impl Failures {
 
     /// The share that has failed with no alarm.
     fn seen(&self) -> f64 {
-        (self.background / (self.requests + 20.0)).min(MAX_BACKGROUND)
+        self.background / (self.requests + 20.0)
     }
 
-    /// As much of that as is believed once there has been overload.
     fn share(&self) -> f64 {
         self.seen().min(self.proven.max(USUAL_BACKGROUND))
+    }
+
+    fn relaxed_share(&self) -> f64 {
+        self.seen().min(RELAXED_BACKGROUND)
     }
 
     fn tolerated_share(&self, wariness: Wariness) -> f64 {
@@ -89,7 +95,9 @@ impl Failures {
             return tolerated(self.share()).min(self.share() + WARY_MARGIN);
         }
         // The first requests can't tell the background yet.
-        tolerated(self.seen()).max(USUAL_BACKGROUND).max(6.0 / (self.requests + 30.0))
+        tolerated(self.relaxed_share().max(self.share()))
+            .max(USUAL_BACKGROUND)
+            .max(6.0 / (self.requests + 30.0))
     }
 
     pub(super) fn on_success(&mut self, wariness: Wariness) {
@@ -127,7 +135,7 @@ impl Failures {
         // Once the tolerance can rise no further, more background makes for longer runs by chance.
         let most = MAX_EXCESS * (TOLERANCE * self.share() / TOLERATED.1).max(1.0).powi(2);
         let allowed = match wariness {
-            Wariness::Relaxed => most.max(MAX_EXCESS * (1.0 + RUN_GROWTH * self.seen())),
+            Wariness::Relaxed => most.max(MAX_EXCESS * (1.0 + RUN_GROWTH * self.relaxed_share())),
             Wariness::Wary => most.min(2.0 + by_chance),
             Wariness::Frugal => most.min(1.0 + by_chance),
             Wariness::Certain => 0.0,

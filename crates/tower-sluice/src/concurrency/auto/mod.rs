@@ -42,9 +42,6 @@ use crate::{InvalidSetting, Outcome, clock::seconds, error::require};
 /// A time or a span. Those here are statistics: they are squared, divided and averaged.
 type Seconds = f64;
 
-/// A quicker failure is never taken for a timeout, since jitter can delay a refusal that much.
-const SHORTEST_TIMEOUT: Seconds = 0.05;
-
 /// The default algorithm: it finds a backend's capacity with no tuning.
 ///
 /// While demand is met, it keeps the limit out of the way. It holds requests back only on evidence
@@ -203,8 +200,7 @@ impl Auto {
             duration: self.rounds.duration(),
             in_flight: control.in_flight(),
             pause: pause.as_secs_f64(),
-            is_timeout: sample.rtt.as_secs_f64()
-                > SHORTEST_TIMEOUT.max(2.0 * self.rounds.duration()),
+            is_slow: sample.rtt.as_secs_f64() > 2.0 * self.rounds.duration(),
             is_behind: self.capacity.backlog.is_piling_up(),
         }
     }

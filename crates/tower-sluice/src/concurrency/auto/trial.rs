@@ -81,7 +81,7 @@ impl Suspicion {
         // Cuts and rises can balance, and look steady. But holds keep a real limit's refusals rare,
         // and a backlog makes it worth finding out. Timeouts are more likely that backlog's doing.
         let is_frequent = self.seen.failures > USUAL_BACKGROUND * self.seen.requests;
-        let is_costly = is_frequent && moment.is_behind && !moment.is_timeout;
+        let is_costly = is_frequent && moment.is_behind && !moment.is_slow;
         if !(has_moved || is_costly) || self.seen.failures < needed {
             return None;
         }
@@ -189,7 +189,7 @@ mod tests {
         let behind = Moment { is_behind: true, ..Moment::default() };
         let trials = [20.0, 50.0].map(|sent| first_trial_at(&behind, sent, |_| 100.0));
         assert_eq!(trials, [Some(2), None]);
-        assert_eq!(first_trial_at(&Moment { is_timeout: true, ..behind }, 20.0, |_| 100.0), None);
+        assert_eq!(first_trial_at(&Moment { is_slow: true, ..behind }, 20.0, |_| 100.0), None);
     }
 
     #[test]

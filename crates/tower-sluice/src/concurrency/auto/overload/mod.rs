@@ -3,11 +3,13 @@
 //! A backend refuses because too many requests are in flight, because they come too fast, or
 //! because it is down. The first two get a ceiling, and the third a backoff.
 
-use std::{mem, time::Duration};
+mod silence;
+
+use std::mem;
 
 use super::{
     Seconds,
-    backoff::{Backoff, FIRST_GAP, LONGEST_GAP},
+    backoff::{Backoff, FIRST_GAP},
     ceiling::{Ceiling, LONGEST_WINDOW, Meter, Start, Stretch},
     failures::{Failures, Run, Wariness},
     hold::{Account, Bound},
@@ -118,7 +120,7 @@ impl Overload {
     }
 
     pub(super) fn on_success(&mut self, sample: &Sample, moment: &Moment) {
-        self.stale.on_success(sample.started_at.as_secs_f64());
+        self.stale.on_success(sample.started_at.as_secs_f64(), moment.now);
         if self.trial.is_none() {
             self.account.credit.on_served();
         }
@@ -181,7 +183,7 @@ impl Overload {
         let (stretch, measured) = (meter.end_stretch(request), meter.rate());
         // One success does not end a long silence, if the very next request fails.
         if stretch.accepted <= stretch.sent / 10.0 || self.backoff.is_some_and(|it| it.is_deep()) {
-            self.back_off(time - stretch.seconds, moment);
+            self.back_off(time - stretch.seconds, sample, moment);
         } else {
             self.backoff = None;
             self.lower_ceiling(run, stretch, measured, time, moment);
@@ -253,10 +255,13 @@ impl Overload {
         }
         // Concurrency can be to blame only if the failures came with more in flight than the latest
         // successes did. A rate limiter refuses some requests and accepts others at the same number.
-        // The others may include a few that are being refused too. A timeout is never its doing.
+        // The others may include a few that are being refused too.
         let others = run.others_in_flight;
         let is_above_served = self.served_in_flight <= 1.03 * others as f64 + 0.5;
-        let is_crowded = others > 0 && (is_above_served || moment.is_timeout);
+        // With no ceiling, as after an outage, the meter has only measured our own ramp. Timeouts
+        // then come from the backlog that it has let loose.
+        let is_surge = moment.is_slow && self.ceiling.is_none();
+        let is_crowded = others > 0 && (is_above_served || is_surge);
         // Failures that begin just above a cap that has held show a fixed number of workers.
         let proven = self.proven_cap.filter(|&cap| (cap..=cap + cap / 32).contains(&others));
         if is_crowded && (proven.is_some() || !(has_cap_failed || has_cut_failed)) {
@@ -293,53 +298,6 @@ impl Overload {
         };
         self.evidence = Some(Evidence::RateLimited { per_second: measured });
         self.pace(estimate, time, 0.0, moment);
-    }
-
-    /// Next to nothing has succeeded `since` then.
-    fn back_off(&mut self, since: Seconds, moment: &Moment) {
-        let since = self.silent_since().unwrap_or(since);
-        let silence = (moment.now - since).max(0.0);
-        // Where successes are many, an early try costs little, and a late one can miss a whole window.
-        let is_busy = self.meter.is_some_and(|it| it.rate() * LONGEST_GAP.0 > 1.0);
-        let expected = if is_busy { silence } else { silence.max(self.last_silence) };
-        let expected = if moment.is_timeout { 0.0 } else { expected };
-        let spacing = self.spacing(moment.now);
-        self.backoff =
-            Some(self.backoff.unwrap_or_default().step(since, spacing, expected, moment));
-        self.evidence = Some(Evidence::NoSuccess { span: Duration::from_secs_f64(silence) });
-    }
-
-    /// A silence of refusals, after successes after failures, is a rate limiter's empty spell. Any
-    /// other is an outage, which says nothing of the rate.
-    fn end_silence(&mut self, since: Seconds, sample: &Sample, moment: &Moment) {
-        // The backend may have been ready all through the last gap, so a short one doesn't count
-        // against its rate. A long one does, as the next refusal would cost a large share.
-        let gap = self.spacing(moment.now);
-        let last_failure = Start {
-            sequence: sample.sequence.saturating_sub(1),
-            time: sample.started_at.as_secs_f64() - if gap <= LONGEST_GAP.0 { gap } else { 0.0 },
-        };
-        let silence = moment.now - since;
-        self.last_silence = silence;
-        self.account.credit.on_silence_end();
-        let was_refused = self.backoff.is_some_and(|it| !it.is_for_timeouts);
-        let Some(meter) = self
-            .meter
-            .as_mut()
-            .filter(|it| was_refused && it.has_success && silence < it.longest_spell())
-        else {
-            (self.meter, self.ceiling) = (Some(Meter::starting_at(last_failure)), None);
-            return;
-        };
-        let (stretch, measured) = (meter.end_stretch(last_failure), meter.rate());
-        let estimate = self.ceiling.map_or(measured, |it| meter.rate_after(silence, it.rate));
-        self.evidence = Some(Evidence::RateLimited { per_second: measured });
-        if self.backoff.take().is_some_and(|it| it.is_beyond_chance()) {
-            self.suspicion.start_over(measured);
-            self.longest_window = self.longest_window.max(silence);
-        }
-        // The pace must last through a whole window to be of use.
-        self.pace(estimate, since, 2.0 * silence.max(stretch.seconds), moment);
     }
 
     fn cap(&mut self, in_flight: usize, moment: &Moment) {
