@@ -31,3 +31,12 @@ fn slow_refusals_behind_a_cache_are_still_taken_for_a_rate_limit() {
                     cache = { hits = 0.97, latency = '1ms' }\nrate_limit = { rate = '5/s', window = '10s' }";
     assert_eq!(misses(scenario.into(), 0..10), 0);
 }
+
+/// The timeout is about the 99th percentile, so even a short queue makes most requests fail.
+#[test]
+fn a_tight_timeout_does_not_keep_a_backlog_going() {
+    let scenario = "duration = '180s'\ntargets = [{ measure = 'p99_vs_unlimited', from = '60s', at_most = 3 }]\n\
+                    [limit]\n[traffic]\npattern = 'poisson'\nrate = '100/s'\ntimeout = '625ms'\n\
+                    [backend]\nworkers = 83\nlatency = '500ms'";
+    assert_eq!(misses(scenario.into(), 0..20), 0);
+}

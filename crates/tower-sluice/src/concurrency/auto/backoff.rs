@@ -24,8 +24,6 @@ pub(super) struct Backoff {
     pub(super) silent_since: Option<Seconds>,
     /// How many times it has backed off in this silence.
     steps: u32,
-    /// Whether the latest failure was far slower than a request usually is.
-    was_slow: bool,
 }
 
 impl Backoff {
@@ -47,7 +45,6 @@ impl Backoff {
             gap,
             silent_since: Some(since),
             steps: self.steps.saturating_add(1),
-            was_slow: moment.is_slow,
         }
     }
 
@@ -87,11 +84,6 @@ impl Backoff {
 
     pub(super) fn is_beyond_chance(&self) -> bool {
         self.steps >= SURE_STEPS
-    }
-
-    /// Whether the silence looks like a backend that hangs.
-    pub(super) fn is_for_timeouts(&self) -> bool {
-        self.was_slow && self.is_beyond_chance()
     }
 }
 

@@ -20,8 +20,8 @@ mod pauses;
 mod reading;
 mod rounds;
 mod sampling;
-mod stale;
 mod stall;
+mod timeouts;
 mod trial;
 mod wave;
 
@@ -200,7 +200,6 @@ impl Auto {
             duration: self.rounds.duration(),
             in_flight: control.in_flight(),
             pause: pause.as_secs_f64(),
-            is_slow: sample.rtt.as_secs_f64() > 2.0 * self.rounds.duration(),
             is_behind: self.capacity.backlog.is_piling_up(),
         }
     }

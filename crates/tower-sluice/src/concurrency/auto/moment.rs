@@ -12,8 +12,6 @@ pub(super) struct Moment {
     pub(super) in_flight: usize,
     /// The pause that a refusal has asked for, or zero.
     pub(super) pause: Seconds,
-    /// Whether the request took far longer than usual, as one that times out does.
-    pub(super) is_slow: bool,
     /// Whether arrivals have built a backlog.
     pub(super) is_behind: bool,
 }

@@ -10,7 +10,6 @@ use super::{
     Seconds,
     ceiling::{Start, Stretch},
     failures::USUAL_BACKGROUND,
-    moment::Moment,
 };
 
 /// A real limit keeps goodput within these ratios of what it served before.
@@ -67,7 +66,14 @@ impl Suspicion {
     }
 
     /// Takes a stretch that ended in overload. Returns the requests that call for a trial, if any.
-    pub(super) fn add(&mut self, stretch: Stretch, goodput: f64, moment: &Moment) -> Option<Tally> {
+    /// `is_urgent` says that the pace is building a backlog.
+    pub(super) fn add(
+        &mut self,
+        stretch: Stretch,
+        goodput: f64,
+        pause: Seconds,
+        is_urgent: bool,
+    ) -> Option<Tally> {
         let latest = Tally { requests: stretch.sent, failures: stretch.sent - stretch.accepted };
         // Half a failure is let off, as short stretches are often mostly failures by chance.
         let is_refusing = latest.failures - 0.5 > SUSPECT.1 * latest.requests;
@@ -78,14 +84,12 @@ impl Suspicion {
         self.seen = self.seen + latest;
         let needed = (FAILURES.0 + MORE_FAILURES * self.trials).min(FAILURES.1);
         let has_moved = !(STEADY.0..STEADY.1).contains(&(goodput / before));
-        // Cuts and rises can balance, and look steady. But holds keep a real limit's refusals rare,
-        // and a backlog makes it worth finding out. Timeouts are more likely that backlog's doing.
-        let is_frequent = self.seen.failures > USUAL_BACKGROUND * self.seen.requests;
-        let is_costly = is_frequent && moment.is_behind && !moment.is_slow;
+        // Cuts and rises can balance, and look steady. But holds keep a real limit's refusals rare.
+        let is_costly = is_urgent && self.seen.failures > USUAL_BACKGROUND * self.seen.requests;
         if !(has_moved || is_costly) || self.seen.failures < needed {
             return None;
         }
-        let is_kept_down = moment.pause > 0.0 && goodput < before;
+        let is_kept_down = pause > 0.0 && goodput < before;
         let seen =
             Some(self.seen).filter(|it| is_kept_down || it.failures > SUSPECT.0 * it.requests);
         self.start_over(goodput);
@@ -164,17 +168,17 @@ impl Trial {
 
 #[cfg(test)]
 mod tests {
-    use super::{Moment, Start, Stretch, Suspicion, Tally, Trial, Verdict};
+    use super::{Start, Stretch, Suspicion, Tally, Trial, Verdict};
 
     /// The number of the first of 20 stretches that calls for a trial. Each ends in two failures.
     fn first_trial(sent: f64, goodput: impl Fn(i32) -> f64) -> Option<i32> {
-        first_trial_at(&Moment::default(), sent, goodput)
+        first_trial_if(false, sent, goodput)
     }
 
-    fn first_trial_at(moment: &Moment, sent: f64, goodput: impl Fn(i32) -> f64) -> Option<i32> {
+    fn first_trial_if(is_urgent: bool, sent: f64, goodput: impl Fn(i32) -> f64) -> Option<i32> {
         let mut suspicion = Suspicion::default();
         let stretch = Stretch { sent, accepted: sent - 2.0, seconds: 1.0 };
-        (0..20).find(|&number| suspicion.add(stretch, goodput(number), moment).is_some())
+        (0..20).find(|&number| suspicion.add(stretch, goodput(number), 0.0, is_urgent).is_some())
     }
 
     #[test]
@@ -186,10 +190,8 @@ mod tests {
 
     #[test]
     fn with_a_backlog_frequent_failures_call_for_one_even_if_goodput_is_steady() {
-        let behind = Moment { is_behind: true, ..Moment::default() };
-        let trials = [20.0, 50.0].map(|sent| first_trial_at(&behind, sent, |_| 100.0));
+        let trials = [20.0, 50.0].map(|sent| first_trial_if(true, sent, |_| 100.0));
         assert_eq!(trials, [Some(2), None]);
-        assert_eq!(first_trial_at(&Moment { is_slow: true, ..behind }, 20.0, |_| 100.0), None);
     }
 
     #[test]

@@ -15,7 +15,7 @@ use super::{
     hold::{Account, Bound},
     moment::Moment,
     pauses::{self, Pauses},
-    stale::Stale,
+    timeouts::Timeouts,
     trial::{Suspicion, Tally, Trial, Verdict},
 };
 use crate::concurrency::{Evidence, Reason, Sample};
@@ -35,7 +35,7 @@ const RECENT_SUCCESSES: f64 = 8.0;
 #[derive(Clone, Debug, Default)]
 pub(super) struct Overload {
     failures: Failures,
-    stale: Stale,
+    timeouts: Timeouts,
     ceiling: Option<Ceiling>,
     backoff: Option<Backoff>,
     meter: Option<Meter>,
@@ -120,7 +120,7 @@ impl Overload {
     }
 
     pub(super) fn on_success(&mut self, sample: &Sample, moment: &Moment) {
-        self.stale.on_success(sample.started_at.as_secs_f64(), moment.now);
+        self.timeouts.on_success(sample.started_at.as_secs_f64(), moment.now);
         if self.trial.is_none() {
             self.account.credit.on_served();
         }
@@ -163,10 +163,11 @@ impl Overload {
             return false;
         };
         self.cut_at = moment.next_sequence;
-        if moment.pause == 0.0 && self.stale.excuses(request.time, moment.now, moment.duration) {
+        if moment.pause == 0.0 && self.timeouts.excuses(request.time, moment.now, moment.duration) {
             return false;
         }
         self.was_cancellation = sample.outcome.is_none();
+        self.timeouts.on_overload(run.others_in_flight, sample.rtt.as_secs_f64(), moment.duration);
         self.account.credit.on_overload(run.failures, moment.pause);
         if wariness != Wariness::Certain {
             self.account.unpaid = run.failures;
@@ -257,23 +258,21 @@ impl Overload {
         // successes did. A rate limiter refuses some requests and accepts others at the same number.
         // The others may include a few that are being refused too.
         let others = run.others_in_flight;
-        let is_above_served = self.served_in_flight <= 1.03 * others as f64 + 0.5;
-        // With no ceiling, as after an outage, the meter has only measured our own ramp. Timeouts
-        // then come from the backlog that it has let loose.
-        let is_surge = moment.is_slow && self.ceiling.is_none();
-        let is_crowded = others > 0 && (is_above_served || is_surge);
+        let is_crowded = others > 0 && self.served_in_flight <= 1.03 * others as f64 + 0.5;
         // Failures that begin just above a cap that has held show a fixed number of workers.
         let proven = self.proven_cap.filter(|&cap| (cap..=cap + cap / 32).contains(&others));
         if is_crowded && (proven.is_some() || !(has_cap_failed || has_cut_failed)) {
             return self.cap(proven.unwrap_or(others), moment);
         }
 
+        // Timeouts are more likely a backlog's doing than its cause.
+        let is_urgent = moment.is_behind && !self.timeouts.are_latest();
         let paused = self.pauses.between(time - stretch.seconds, time);
         if paused > stretch.seconds / 2.0 {
             // Goodput then goes with the pauses, and a trial would be as paused as the pace is.
             self.suspicion.start_over(measured);
         } else if let (Some(seen), Some(refused)) =
-            (self.suspicion.add(stretch, measured, moment), self.rate(time))
+            (self.suspicion.add(stretch, measured, moment.pause, is_urgent), self.rate(time))
         {
             // A failure may be a timeout, and a window refuses nothing until it is used up.
             // Pauses hide the silences that show its length, so twice the pause stands in for that.
@@ -308,6 +307,7 @@ impl Overload {
 
     /// Paces at `estimate`, but below the pace that was refused at `refused_at`.
     fn pace(&mut self, estimate: f64, refused_at: Seconds, least_hold: Seconds, moment: &Moment) {
+        let estimate = estimate.max(self.timeouts.least_rate());
         let rate = self.rate(refused_at).map_or(estimate, |refused| estimate.min(CUT * refused));
         if !mem::replace(&mut self.has_paced, true) {
             self.account.on_first_pace(rate);

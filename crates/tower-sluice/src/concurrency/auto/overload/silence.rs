@@ -13,19 +13,19 @@ use crate::concurrency::{
     },
 };
 
-/// A failure that took this long is a timeout, and no rate limiter's refusal.
-const TIMEOUT: Seconds = 0.25;
+/// Tries that take this long to fail hang, and so space themselves out.
+const HANGING: Seconds = 0.25;
 
 impl Overload {
     /// Next to nothing has succeeded `since` then.
     pub(super) fn back_off(&mut self, since: Seconds, sample: &Sample, moment: &Moment) {
         let since = self.silent_since().unwrap_or(since);
         let silence = (moment.now - since).max(0.0);
-        let is_timeout = moment.is_slow && sample.rtt.as_secs_f64() > TIMEOUT;
+        let is_hanging = sample.rtt.as_secs_f64() > HANGING.max(2.0 * moment.duration);
         // Where successes are many, an early try costs little, and a late one can miss a whole window.
         let is_busy = self.meter.is_some_and(|it| it.rate() * LONGEST_GAP.0 > 1.0);
         let expected = if is_busy { silence } else { silence.max(self.last_silence) };
-        let expected = if is_timeout { 0.0 } else { expected };
+        let expected = if is_hanging { 0.0 } else { expected };
         let spacing = self.spacing(moment.now);
         self.backoff =
             Some(self.backoff.unwrap_or_default().step(since, spacing, expected, moment));
@@ -45,8 +45,9 @@ impl Overload {
         let silence = moment.now - since;
         let is_new = silence > 2.0 * self.last_silence.max(self.longest_window);
         self.last_silence = silence;
-        // Refusals can be slow too, behind a cache. But then the silence comes again.
-        let was_hang = is_new && self.backoff.is_some_and(|it| it.is_for_timeouts());
+        let was_long = self.backoff.is_some_and(|it| it.is_beyond_chance());
+        // Slow refusals can look like timeouts. But then the silence comes again.
+        let was_hang = was_long && is_new && self.timeouts.are_latest();
         self.account.credit.on_silence_end();
         let Some(meter) = self
             .meter
@@ -59,7 +60,8 @@ impl Overload {
         let (stretch, measured) = (meter.end_stretch(last_failure), meter.rate());
         let estimate = self.ceiling.map_or(measured, |it| meter.rate_after(silence, it.rate));
         self.evidence = Some(Evidence::RateLimited { per_second: measured });
-        if self.backoff.take().is_some_and(|it| it.is_beyond_chance()) {
+        self.backoff = None;
+        if was_long {
             self.suspicion.start_over(measured);
             self.longest_window = self.longest_window.max(silence);
         }
