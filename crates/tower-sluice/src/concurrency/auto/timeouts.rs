@@ -6,16 +6,12 @@
 
 use super::Seconds;
 
-/// Runs count again if their requests start within this many times the age of the one let off.
-const PROBATION_IN_AGES: f64 = 4.0;
 /// Each success leaves this share of the slowest time before it. Behind a cache, slow ones are rare.
 const SLOWEST_KEPT: f64 = 0.999;
 /// No success outlasts a timeout, but timers are late. So one takes at least this share of the slowest.
 const OF_SLOWEST: f64 = 0.9;
 /// It also takes this many times the mean, which matters if all requests take the same time.
 const OF_MEAN: f64 = 1.05;
-/// After timeouts, a pace is at least this share of the rate at which the queue was moving.
-const OF_DRAIN_RATE: f64 = 0.85;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Timeouts {
@@ -23,6 +19,7 @@ pub(super) struct Timeouts {
     served: Seconds,
     /// The longest that a recent success took.
     slowest: Seconds,
+    /// After a run has been let off, those of requests that start before this count.
     probation_until: Seconds,
     /// In requests a second. `None` unless the latest overload showed in timeouts.
     drain_rate: Option<f64>,
@@ -44,7 +41,7 @@ impl Timeouts {
         // A cache or one bad replica lets requests overtake in overload too, hence the probation.
         let is_excused = is_late && is_overtaken && started >= self.probation_until;
         if is_excused {
-            self.probation_until = now + PROBATION_IN_AGES * age;
+            self.probation_until = now + age;
         }
         is_excused
     }
@@ -53,7 +50,9 @@ impl Timeouts {
     pub(super) fn on_overload(&mut self, others: usize, rtt: Seconds, duration: Seconds) {
         let is_timeout = rtt > (OF_SLOWEST * self.slowest).max(OF_MEAN * duration);
         // Little's law: the first requests to time out only just missed the end of the queue.
-        self.drain_rate = is_timeout.then(|| others as f64 / rtt);
+        // This errs low by what chance can add, which for a small client is nearly all of it.
+        let ahead = others as f64 - (others as f64).sqrt();
+        self.drain_rate = is_timeout.then(|| ahead / rtt);
     }
 
     /// Whether the latest overload showed in timeouts.
@@ -63,7 +62,7 @@ impl Timeouts {
 
     /// The slowest pace that the latest overload can justify, in requests a second.
     pub(super) fn least_rate(&self) -> f64 {
-        OF_DRAIN_RATE * self.drain_rate.unwrap_or(0.0)
+        self.drain_rate.unwrap_or(0.0)
     }
 }
 
@@ -103,7 +102,7 @@ mod tests {
             timeouts.on_overload(100, rtt, 0.5);
             (timeouts.are_latest(), timeouts.least_rate())
         };
-        assert_eq!([1.0, 0.7].map(after), [(true, 85.0), (false, 0.0)]);
+        assert_eq!([1.0, 0.7].map(after), [(true, 90.0), (false, 0.0)]);
     }
 
     #[test]
@@ -113,6 +112,6 @@ mod tests {
             timeouts.on_success(started + 28.0, started + 29.0);
             timeouts.excuses(started, started + 30.0, 1.0)
         };
-        assert_eq!([100.0, 131.0, 200.0, 1_000.0].map(excuses), [true, false, false, true]);
+        assert_eq!([100.0, 131.0, 200.0].map(excuses), [true, false, true]);
     }
 }

@@ -163,7 +163,9 @@ impl Overload {
             return false;
         };
         self.cut_at = moment.next_sequence;
-        if moment.pause == 0.0 && self.timeouts.excuses(request.time, moment.now, moment.duration) {
+        // Under a ceiling, failures answer a test of it, however late they come.
+        let is_expected = self.ceiling.is_some() || moment.pause > 0.0;
+        if !is_expected && self.timeouts.excuses(request.time, moment.now, moment.duration) {
             return false;
         }
         self.was_cancellation = sample.outcome.is_none();
