@@ -13,7 +13,7 @@ use crate::concurrency::{
     },
 };
 
-/// Tries that take this long to fail hang, and so space themselves out.
+/// A try that takes this long to fail has hung. Such tries are far apart without a long gap.
 const HANGING: Seconds = 0.25;
 
 impl Overload {
