@@ -1,8 +1,6 @@
 //! Telling overload from the errors that a backend has at any load.
 
-use std::mem;
-
-use super::trial::Tally;
+use std::{mem, ops::Add};
 
 /// Up to this share of failures is taken for background when it is seen. More has to be shown not
 /// to depend on load.
@@ -39,6 +37,20 @@ pub(super) enum Wariness {
     Frugal,
     /// Each failure counts, as nothing succeeds, or as the next would cost another pause.
     Certain,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub(super) struct Tally {
+    pub(super) requests: f64,
+    pub(super) failures: f64,
+}
+
+impl Add for Tally {
+    type Output = Self;
+
+    fn add(self, other: Self) -> Self {
+        Self { requests: self.requests + other.requests, failures: self.failures + other.failures }
+    }
 }
 
 /// Failures that come close together, and the successes between them.

@@ -4,12 +4,10 @@
 //! starved. A real limit differs in two ways. It serves the same rate whenever it refuses, and it
 //! refuses a larger share of a faster pace. `Suspicion` watches the first, and `Trial` tries the second.
 
-use std::ops::Add;
-
 use super::{
     Seconds,
     ceiling::{Start, Stretch},
-    failures::USUAL_BACKGROUND,
+    failures::{Tally, USUAL_BACKGROUND},
 };
 
 /// A real limit keeps goodput within these ratios of what it served before.
@@ -34,20 +32,6 @@ const SURE_OF_LIMIT: f64 = 4.0;
 const SURE_OF_BACKGROUND: f64 = 2.5;
 /// One that is still in doubt gives up, after this many requests and twice its shortest time.
 const MAX_REQUESTS: f64 = 300.0;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub(super) struct Tally {
-    pub(super) requests: f64,
-    pub(super) failures: f64,
-}
-
-impl Add for Tally {
-    type Output = Self;
-
-    fn add(self, other: Self) -> Self {
-        Self { requests: self.requests + other.requests, failures: self.failures + other.failures }
-    }
-}
 
 /// Notices when goodput goes up and down with the pace.
 #[derive(Clone, Copy, Debug, Default)]

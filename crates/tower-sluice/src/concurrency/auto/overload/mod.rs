@@ -11,12 +11,12 @@ use super::{
     Seconds,
     backoff::{Backoff, FIRST_GAP},
     ceiling::{Ceiling, LONGEST_WINDOW, Meter, Start, Stretch},
-    failures::{Failures, Run, Wariness},
+    failures::{Failures, Run, Tally, Wariness},
     hold::{Account, Bound},
     moment::Moment,
     pauses::{self, Pauses},
     timeouts::Timeouts,
-    trial::{Suspicion, Tally, Trial, Verdict},
+    trial::{Suspicion, Trial, Verdict},
 };
 use crate::concurrency::{Evidence, Reason, Sample};
 
